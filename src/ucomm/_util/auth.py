@@ -48,7 +48,6 @@ class Challenge:
         self._own_role, self._peer_role = roles if is_server else roles[::-1]
 
     def prove(self, peer_nonce: bytes) -> bytes:
-        """Return this side's proof."""
         return self._proof_of(self._own_role, peer_nonce)
 
     def verify(self, peer_nonce: bytes, peer_proof: bytes) -> bool:

@@ -17,7 +17,6 @@ class ProtocolError(Exception):
 
 
 def pack_frame(code: int, fields: Sequence[bytes] = ()) -> bytes:
-    """Encode one frame."""
     parts = [bytes([code])]
     for field in fields:
         parts += [len(field).to_bytes(_LENGTH_BYTES), field]

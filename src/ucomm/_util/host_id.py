@@ -35,13 +35,7 @@ def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
 
     They can then share memory, but cannot reach each other's abstract Unix sockets.
     """
-    networks: dict[tuple[str, str], str] = {}
-    for identity in identities:
-        match identity.split():
-            case [boot, memory, network, *_] if network.startswith("net:"):
-                if networks.setdefault((boot, memory), network) != network:
-                    return True
-    return False
+    return bool(_share_ipc_across("net:", identities))
 
 
 def share_ipc_across_pid_namespaces(identities: Sequence[str]) -> list[int]:
@@ -49,11 +43,16 @@ def share_ipc_across_pid_namespaces(identities: Sequence[str]) -> list[int]:
 
     UCX would use System V memory between them, and then fail to look up the other's process.
     """
-    spaces = {}
-    for host, identity in enumerate(identities):
-        match identity.split():
-            case [boot, memory, _, processes, *_] if processes.startswith("pid:"):
-                spaces[host] = (boot, memory), processes
+    return _share_ipc_across("pid:", identities)
+
+
+def _share_ipc_across(kind: str, identities: Iterable[str]) -> list[int]:
+    spaces = {
+        host: (tuple(parts[:2]), namespace)  # the kernel and its IPC namespace come first
+        for host, parts in enumerate(map(str.split, identities))
+        for namespace in parts[2:4]
+        if namespace.startswith(kind)
+    }
     counts = Counter(memory for memory, _ in set(spaces.values()))
     return [host for host, (memory, _) in spaces.items() if counts[memory] > 1]
 

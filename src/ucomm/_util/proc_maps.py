@@ -2,6 +2,8 @@
 
 import os
 
+from ucomm._util.processes import read_if_possible
+
 Segment = tuple[bytes, ...]
 """A device, an inode and a name, which are the same wherever the segment is mapped."""
 
@@ -27,8 +29,4 @@ def shared_segments() -> dict[Segment, range]:
 
 
 def _lines(pid: int | str) -> list[bytes]:
-    try:
-        with open(f"/proc/{pid}/maps", "rb") as file:
-            return file.read().split(b"\n")[:-1]
-    except OSError:
-        return []
+    return read_if_possible(f"/proc/{pid}/maps").split(b"\n")[:-1]

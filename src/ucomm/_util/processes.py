@@ -212,9 +212,14 @@ def _with_descendants(roots: set[int], table: dict[int, _ProcStat]) -> set[int]:
     return set(found)
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_if_possible(path: str) -> bytes:
+    """The contents of a file in /proc or /sys; empty if it is missing or may not be read."""
     try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
+        with open(path, "rb") as file:
             return file.read()
     except OSError:
         return b""
+
+
+def _read(pid: int, name: str) -> bytes:
+    return read_if_possible(f"/proc/{pid}/{name}")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import select
 import socket
 
 import pytest
@@ -10,6 +11,7 @@ from ucomm.bootstrap import Store
 from ucomm.bootstrap.store import daemon
 from ucomm.bootstrap.store.address import AddressInUseError, listen
 from ucomm.bootstrap.store.daemon import start_store_process
+from ucomm.bootstrap.store.monitor_client import MonitorClient
 from ucomm.errors import ConfigError
 
 
@@ -69,6 +71,18 @@ def test_it_gives_up_if_nobody_comes(monkeypatch, eventually):
     monkeypatch.setattr(daemon, "FIRST_CLIENT_SECONDS", 0.1)
     address = start_store_process("127.0.0.1:0", "token")
     eventually(lambda: is_free(address))
+
+
+def test_it_tells_when_the_ranks_have_left_and_serves_on():
+    waiting_end, ranks_done_fd = os.pipe()
+    address = start_store_process("127.0.0.1:0", "token", ranks_done_fd)
+    os.close(ranks_done_fd)
+    with open(waiting_end, "rb") as pipe, Store(address, "token") as store:
+        with Store(address, "token") as rank:
+            MonitorClient(rank, "job", 0).register(1, 60, None)
+            assert not select.select([pipe], [], [], 0.05)[0]
+        assert pipe.read() == b""
+        assert store.add("key", 1) == 1
 
 
 def test_a_port_in_use_has_its_own_error(store):

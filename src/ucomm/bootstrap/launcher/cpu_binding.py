@@ -4,6 +4,7 @@ import _socket  # the socket module would delay the launcher
 import os
 
 from ucomm._util import env_vars
+from ucomm._util.processes import read_if_possible
 
 BIND_POLICIES = ("auto", "core", "none")
 RESERVATION_PREFIX = "ucomm/cpu/"
@@ -108,8 +109,4 @@ def _partition(items: list[int], parts: int) -> list[list[int]]:
 
 
 def _read(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            return file.read().decode().strip()
-    except OSError:
-        return ""
+    return read_if_possible(path).decode().strip()

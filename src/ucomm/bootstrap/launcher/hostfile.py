@@ -97,7 +97,7 @@ def local_names(names: list[str]) -> set[str]:
     """The names that clearly mean this host, and so need no ssh. No name service is asked."""
     own = os.uname().nodename.lower()
     known = {"localhost", own, own.partition(".")[0], *(each.ip for each in list_interfaces())}
-    return {name for name in names if name.lower() in known or _is_loopback_address(name)}
+    return {name for name in names if name.lower() in known or (_as_ip(name) and is_loopback(name))}
 
 
 def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str, list[int]]:
@@ -107,10 +107,6 @@ def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str
     for name, ranks in rank_map.items():
         merged.setdefault(first if name in aliases else name, []).extend(ranks)
     return {name: sorted(ranks) for name, ranks in merged.items()}
-
-
-def _is_loopback_address(name: str) -> bool:
-    return _as_ip(name) is not None and is_loopback(name)
 
 
 def _as_ip(text: str) -> str | None:

@@ -138,13 +138,10 @@ class Launcher:
         """A hook for subclasses to start threads, which must not exist before the fork."""
 
     def _handle_signals(self) -> None:
-        for number in signals_to_handle((*TERMINATION_SIGNALS, signal.SIGTSTP)):
-            signal.signal(
-                number,
-                self._on_suspend_signal
-                if number == signal.SIGTSTP
-                else self._on_termination_signal,
-            )
+        for number in signals_to_handle(TERMINATION_SIGNALS):
+            signal.signal(number, self._on_termination_signal)
+        if signals_to_handle((signal.SIGTSTP,)):
+            signal.signal(signal.SIGTSTP, self._on_suspend_signal)
         for notice in processes.CHECKPOINT_SIGNALS:
             signal.signal(notice, lambda number, _: self._signal_supervisor(number))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
@@ -199,7 +196,6 @@ class Launcher:
 
 
 def ended_by(number: int) -> tuple[int, str]:
-    """The exit status and message of a job that a signal has ended."""
     return 128 + number, f"job ended by {signal.Signals(number).name}"
 
 

@@ -84,7 +84,6 @@ class JobSpec:
 
     @property
     def size(self) -> int:
-        """The number of ranks."""
         return sum(program.size for program in self.programs)
 
     def program_index(self, rank: int) -> int:

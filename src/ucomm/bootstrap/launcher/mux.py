@@ -54,12 +54,13 @@ class Multiplexer:
         self.inbox: list[list[Any]] = []
         self.is_open = True
         self.failure_timeout = failure_timeout
+        self.unsent = bytearray()  # what waits for the outgoing pipe
+        self.unwritten: dict[str, bytearray] = {}  # what waits for each sink
         self._incoming, self._outgoing = incoming, outgoing
-        self._received, self._unsent = bytearray(), bytearray()
+        self._received = bytearray()
         self._sources: dict[str, tuple[int, Callable[[], bool]]] = {}
         self._credit: dict[str, int] = {}
         self._sinks: dict[str, int] = {}
-        self._unwritten: dict[str, bytearray] = {}
         self._ended: set[str] = set()
         self._last_received = self._last_heartbeat = time.monotonic()
         os.set_blocking(outgoing, False)
@@ -78,12 +79,12 @@ class Multiplexer:
 
     def send(self, *message: object) -> None:
         """Queue a control message, whose items must be fit for JSON."""
-        self._unsent += pack_frame(_MESSAGE, [json.dumps(message).encode()])
+        self.unsent += pack_frame(_MESSAGE, [json.dumps(message).encode()])
 
     def deliver(self, stream: str, data: bytes) -> None:
         """Queue data for a stream's sink. Empty data means the end of the stream."""
         if stream in self._sinks:
-            self._unwritten.setdefault(stream, bytearray()).extend(data)
+            self.unwritten.setdefault(stream, bytearray()).extend(data)
             if not data:
                 self._ended.add(stream)
 
@@ -95,16 +96,6 @@ class Multiplexer:
                 self._read_source(stream)
         return not self._sources
 
-    @property
-    def has_unsent(self) -> bool:
-        """Whether anything waits for the outgoing pipe."""
-        return bool(self._unsent)
-
-    @property
-    def has_unwritten(self) -> bool:
-        """Whether anything waits for a sink."""
-        return bool(self._unwritten)
-
     def has_timed_out(self) -> bool:
         """Whether nothing, not even a heartbeat, has arrived within the failure timeout."""
         if time.monotonic() - self._last_received <= self.failure_timeout:
@@ -115,18 +106,16 @@ class Multiplexer:
 
     def poll_entries(self) -> Iterator[PollEntry]:
         """Yield the descriptors to wait for next, and queue a heartbeat if one is due."""
-        for stream in list(self._unwritten):
+        for stream in list(self.unwritten):
             yield self._sinks[stream], select.POLLOUT, partial(self._write_sink, stream)
         if not self.is_open:
             return
-        if (
-            time.monotonic() - self._last_heartbeat
-            >= self.failure_timeout / _HEARTBEATS_PER_TIMEOUT
-        ):
-            self._last_heartbeat = time.monotonic()
-            self._unsent += pack_frame(_HEARTBEAT)
+        now = time.monotonic()
+        if now - self._last_heartbeat >= self.failure_timeout / _HEARTBEATS_PER_TIMEOUT:
+            self._last_heartbeat = now
+            self.unsent += pack_frame(_HEARTBEAT)
         yield self._incoming, select.POLLIN, self._receive
-        if self._unsent:
+        if self.unsent:
             yield self._outgoing, select.POLLOUT, self._transmit
         for stream, (source, may_read) in self._sources.items():
             if self._credit[stream] > 0 and may_read():
@@ -158,24 +147,24 @@ class Multiplexer:
 
     def _transmit(self) -> None:
         try:
-            del self._unsent[: os.write(self._outgoing, self._unsent)]
+            del self.unsent[: os.write(self._outgoing, self.unsent)]
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent.clear()  # but go on reading, since its last messages may still come
+            self.unsent.clear()  # but go on reading, since its last messages may still come
 
     def _read_source(self, stream: str) -> None:
         source, may_read = self._sources[stream]
         if may_read():
             data = _read(source, min(self._credit[stream], _READ_BYTES))
             self._credit[stream] -= len(data)
-            self._unsent += pack_frame(_DATA, [stream.encode(), data])
+            self.unsent += pack_frame(_DATA, [stream.encode(), data])
             if not data:
                 del self._sources[stream]
 
     def _write_sink(self, stream: str) -> None:
         """Write what a sink accepts, and return that much credit to the stream's source."""
-        pending = self._unwritten[stream]
+        pending = self.unwritten[stream]
         try:
             count = os.write(self._sinks[stream], pending)
         except BlockingIOError:
@@ -185,9 +174,9 @@ class Multiplexer:
             pending.clear()
         else:
             del pending[:count]
-            self._unsent += pack_frame(_CREDIT, [stream.encode(), b"%d" % count])
+            self.unsent += pack_frame(_CREDIT, [stream.encode(), b"%d" % count])
         if not pending:
-            del self._unwritten[stream]
+            del self.unwritten[stream]
             if stream in self._ended:
                 os.close(self._sinks.pop(stream))
 

@@ -156,7 +156,6 @@ class OutputForwarder:
         return self.stdout.error or self.stderr.error
 
     def close_write_ends(self) -> None:
-        """Close the pipes' writing ends in this process."""
         for descriptor in {end for ends in self.write_ends for end in ends}:
             os.close(descriptor)
 

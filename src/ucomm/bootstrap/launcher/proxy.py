@@ -61,7 +61,7 @@ class _Proxy:
         while not self._mux.drain_sources():
             self._step()
         self._mux.send("finished", self._problem)
-        while self._mux.has_unsent:
+        while self._mux.unsent:
             self._step()
 
     def _step(self, *poll_entries: PollEntry) -> None:

@@ -3,11 +3,11 @@
 import os
 import select
 import shlex
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from subprocess import PIPE, Popen, TimeoutExpired
 
 from ucomm._util import env_vars
 from ucomm._util.version import VERSION, describe_mismatch
@@ -62,13 +62,16 @@ def _remote_command(python: str) -> str:
 class SshSession:
     """The ssh process that runs one host's proxy, and the `Multiplexer` on its pipes.
 
-    ``ssh`` is None for the launcher's own host, whose proxy is started directly.
+    ``ssh`` is None for the launcher's own host, whose proxy is started directly. The coordinator
+    keeps the host's progress in ``running``, ``is_ready`` and ``is_done``.
     """
 
     def __init__(
         self, host: str, ssh: list[str] | None, spec: JobSpec, failure_timeout: float
     ) -> None:
         self.host = host
+        self.running: set[int] = set()  # the ranks
+        self.is_ready = self.is_done = False
         self.version: str | None = None
         self._python = spec.python if ssh and spec.python else sys.executable
         self._before_banner = self._errors = b""
@@ -76,26 +79,19 @@ class SshSession:
         local = [self._python, "-P", "-c", _PROGRAM]
         command = [*ssh, host, _remote_command(self._python)] if ssh else local
         self._name = os.path.basename(command[0])
-        incoming, its_output = os.pipe()
-        its_input, self._outgoing = os.pipe()
-        self._error_pipe, its_errors = os.pipe()
-        self._incoming = incoming
-        os.set_blocking(self._error_pipe, False)
-        self.mux = Multiplexer(incoming, self._outgoing, failure_timeout)
         try:
-            self._process = subprocess.Popen(
-                command, stdin=its_input, stdout=its_output, stderr=its_errors
-            )
+            self._process = process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE)
         except (FileNotFoundError, PermissionError) as error:
             raise ConfigError(
                 f"cannot run {command[0]!r} to reach host {host}: {error.strerror}; see --ssh"
             ) from None
-        finally:
-            for descriptor in (its_input, its_output, its_errors):
-                os.close(descriptor)
+        assert process.stdin and process.stdout and process.stderr
+        self._outgoing = process.stdin
+        self._incoming, self._error_pipe = process.stdout.fileno(), process.stderr.fileno()
+        os.set_blocking(self._error_pipe, False)
+        self.mux = Multiplexer(self._incoming, self._outgoing.fileno(), failure_timeout)
 
     def poll_entries(self) -> Iterator[PollEntry]:
-        """Yield the descriptors to wait for next."""
         if not self._errors_ended:
             yield self._error_pipe, select.POLLIN, self._read_errors
         if self.version is None and self.mux.is_open:
@@ -106,14 +102,12 @@ class SshSession:
     def disconnect(self) -> None:
         """Close the proxy's input, which ends it and its ranks."""
         self.mux.is_open = False
-        if self._outgoing >= 0:
-            os.close(self._outgoing)
-            self._outgoing = -1
+        self._outgoing.close()
 
     def end(self, deadline: float) -> int:
         """Disconnect, kill ssh if it still runs at the deadline, and return its exit status."""
         self.disconnect()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             return self._process.wait(max(deadline - time.monotonic(), 0))
         self._process.kill()
         return self._process.wait()

@@ -39,16 +39,6 @@ _FORWARDED_PREFIXES = ("UCOMM_", "UCX_", "PYTHON", "OMP_")
 _NEVER_FORWARDED = (env_vars.HOST, env_vars.SSH)
 
 
-class _HostState:
-    """One host's session, and which of its ranks are still running."""
-
-    def __init__(self, session: SshSession, ranks: list[int]) -> None:
-        self.session = session
-        self.mux = session.mux
-        self.running = set(ranks)
-        self.is_ready = self.is_done = False
-
-
 class SshCoordinator:
     """Runs one job over ssh. `WATCHED_SIGNALS` must be blocked in the calling process.
 
@@ -62,7 +52,7 @@ class SshCoordinator:
         self._launcher = launcher
         self._rank_map = rank_map
         self._local_names = local_names
-        self._hosts: list[_HostState] = []
+        self._hosts: list[SshSession] = []
         self._exits: list[Exit] = []
         self._problem = ""
         self._started = self._ending = self._is_aborted = False
@@ -79,7 +69,7 @@ class SshCoordinator:
             self._start_proxies(outputs)
             deadline = time.monotonic() + _START_SECONDS
             while self._has_work() and os.getppid() == self._launcher:
-                entries = [each for host in self._hosts for each in host.session.poll_entries()]
+                entries = [each for host in self._hosts for each in host.poll_entries()]
                 entries.append((signals, select.POLLIN, lambda: self._forward_signal(signals)))
                 poll_once(entries, self._failure_timeout)
                 for host in self._hosts:
@@ -90,14 +80,14 @@ class SshCoordinator:
             self._problem = str(error)
         finally:
             for host in self._hosts:
-                host.session.disconnect()
+                host.disconnect()
             deadline = time.monotonic() + _DISCONNECT_SECONDS
             for host in self._hosts:
-                host.session.end(deadline if host.running and self._started else 0)
+                host.end(deadline if host.running and self._started else 0)
         return self._problem or self._exits
 
     def _has_work(self) -> bool:
-        unfinished = any(not host.is_done or host.mux.has_unwritten for host in self._hosts)
+        unfinished = any(not host.is_done or host.mux.unwritten for host in self._hosts)
         return unfinished and not self._is_aborted
 
     def _start_proxies(self, outputs: list[tuple[int, int]]) -> None:
@@ -119,7 +109,8 @@ class SshCoordinator:
         for name, ranks in self._rank_map.items():
             is_local = name in self._local_names
             session = SshSession(name, None if is_local else ssh, self._spec, self._failure_timeout)
-            self._hosts.append(_HostState(session, ranks))
+            session.running.update(ranks)
+            self._hosts.append(session)
             ips = advertised if advertised and not is_local else [local_ip]
             session.mux.send("launch", request | {"ranks": ranks, "store_ips": ips})
             for rank in ranks:
@@ -152,7 +143,7 @@ class SshCoordinator:
         """Tell all hosts to start their ranks, once every one has reported ready."""
         late = [host for host in self._hosts if not host.is_ready]
         if late and time.monotonic() > deadline:
-            output = "".join(f"; {line}" for line in late[0].session.last_output())
+            output = "".join(f"; {line}" for line in late[0].last_output())
             self._fail(late[0], f"not ready after {_START_SECONDS:g} s{output}")
         if not late and not self._is_aborted:
             with Store(self._store, self._token) as store:
@@ -170,9 +161,9 @@ class SshCoordinator:
         """
         return not os.isatty(0) or processes.is_in_foreground(self._launcher)
 
-    def _handle_messages(self, host: _HostState) -> None:
+    def _handle_messages(self, host: SshSession) -> None:
         """Handle a proxy's messages, and notice if its connection has closed or timed out."""
-        if problem := host.session.version_problem():
+        if problem := host.version_problem():
             self._fail(host, problem)
         while host.mux.inbox and not host.is_done:
             match host.mux.inbox.pop(0):
@@ -185,38 +176,38 @@ class SshCoordinator:
                         problem = "the job's supervisor process was told to end it"
                     host.is_done = True
                     host.running.clear()
-                    host.session.disconnect()
+                    host.disconnect()
                     if problem:
                         self._fail(host, problem)
         if host.is_done:
             return
         if not host.mux.is_open:
-            self._on_host_lost(host, host.session.explain_end())
+            self._on_host_lost(host, host.explain_end())
         elif host.is_ready and host.mux.has_timed_out():
-            host.session.end(0)
+            host.end(0)
             limit = f"{env_vars.FAILURE_TIMEOUT} is {self._failure_timeout:g} s"
             self._on_host_lost(host, f"it has stopped answering ({limit})")
 
-    def _record_exit(self, host: _HostState, rank: int, status: int) -> None:
+    def _record_exit(self, host: SshSession, rank: int, status: int) -> None:
         host.running.discard(rank)
         self._exits.append((rank, status, time.monotonic()))
         if status != 0 and not self._spec.keep_going:
             self._end_job()
 
-    def _on_host_lost(self, host: _HostState, reason: str) -> None:
+    def _on_host_lost(self, host: SshSession, reason: str) -> None:
         """Fail the job, or with ``--keep-going`` count the host's ranks as killed by SIGHUP."""
         host.is_done = True
         lost = sorted(host.running)
         if self._started and lost and self._spec.keep_going and not self._ending:
-            notice = f"ucomm.run: lost {name_ranks(lost)} on host {host.session.host}: {reason}\n"
+            notice = f"ucomm.run: lost {name_ranks(lost)} on host {host.host}: {reason}\n"
             host.mux.deliver(f"{lost[0]}/1", notice.encode(errors="replace"))
             for rank in lost:
                 self._record_exit(host, rank, -signal.SIGHUP)
         elif lost:
             self._fail(host, reason)
 
-    def _fail(self, host: _HostState, reason: str) -> None:
-        self._problem = self._problem or f"host {host.session.host}: {reason}"
+    def _fail(self, host: SshSession, reason: str) -> None:
+        self._problem = self._problem or f"host {host.host}: {reason}"
         self._end_job()
 
     def _end_job(self) -> None:

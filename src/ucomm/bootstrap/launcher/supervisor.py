@@ -224,7 +224,6 @@ class Supervisor:
             processes.end_orphans(groups=set(lost), variables=set(map(os.fsencode, lost.values())))
 
     def _end_after_failure(self) -> None:
-        """Schedule SIGTERM and then SIGKILL for the remaining ranks."""
         if not self._next_signals:
             terminate_at = time.monotonic() + _SELF_EXIT_SECONDS
             self._next_signals = [
@@ -286,8 +285,4 @@ def serve_store(descriptors: list[int], token: str) -> None:
     from ucomm._util.auth import token_key
     from ucomm.bootstrap.store.server import StoreServer
 
-    server = StoreServer([socket.socket(fileno=fd) for fd in descriptors], token_key(token))
-    try:
-        server.serve()
-    finally:
-        server.close()  # should it ever fail, the ranks get errors instead of silence
+    StoreServer([socket.socket(fileno=fd) for fd in descriptors], token_key(token)).serve()

@@ -67,6 +67,5 @@ class ForkedSupervisor:
 
 
 def cannot_start(size: int, error: Exception) -> str:
-    """The message for an error that kept the ranks from starting."""
     hint = "; see the limits in 'ulimit -n' and 'ulimit -u'" if isinstance(error, OSError) else ""
     return f"cannot run {size} ranks: {error}{hint}"

@@ -60,12 +60,10 @@ class Agreements:
     def missing(self, name: str) -> list[int]:
         """The live members that have not contributed yet."""
         agreement = self._agreements.get(name)
-        members = [] if agreement is None or agreement.departed is not None else agreement.members
-        return [
-            rank
-            for rank in members
-            if agreement and rank not in agreement.values and rank not in self._departed
-        ]
+        if agreement is None or agreement.departed is not None:
+            return []
+        absent = (rank for rank in agreement.members if rank not in agreement.values)
+        return [rank for rank in absent if rank not in self._departed]
 
     def _forget_old(self) -> None:
         """Drop old agreements, except the decided ones that a live member has yet to read.

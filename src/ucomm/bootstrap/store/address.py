@@ -42,7 +42,6 @@ def format_address(host: str, port: int) -> str:
 
 
 def is_loopback(ip: str) -> bool:
-    """Whether a numeric address is a loopback address."""
     return ip == "::1" or ip.removeprefix("::ffff:").startswith("127.")
 
 

@@ -17,13 +17,7 @@ from ucomm._util.auth import token_key
 from ucomm._util.framing import Frame, ProtocolError, pack_frame
 from ucomm._util.timeouts import deadline_after
 from ucomm.bootstrap.store import protocol
-from ucomm.bootstrap.store.address import (
-    SocketAddress,
-    bound_address,
-    format_address,
-    listen,
-    resolve,
-)
+from ucomm.bootstrap.store.address import bound_address, format_address, listen, resolve
 from ucomm.bootstrap.store.connection import Connection, connect_with_retry
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
 
@@ -118,11 +112,9 @@ class Store:
 
         None stands for no value, both as ``expected`` and as the result.
         """
-        fields = (
-            [_check_value(value)]
-            if expected is None
-            else [_check_value(value), _check_value(expected)]
-        )
+        fields = [_check_value(value)]
+        if expected is not None:
+            fields.append(_check_value(expected))
         current = self._call("compare_and_set", protocol.COMPARE_AND_SET, key, fields, timeout)
         return current[0] if current else None
 
@@ -187,8 +179,7 @@ class Store:
 
     def _close_unused_listeners(self) -> None:
         """Make the store stop listening where no client has come. All hosts must have connected."""
-        call = f"a request to the store at {self.address}"
-        self._request(call, protocol.CLOSE_UNUSED_LISTENERS, [], None)
+        self._request(protocol.CLOSE_UNUSED_LISTENERS, [], None)
 
     def _keep_alive(self, seconds: float) -> None:
         """Make later calls fail within ``seconds`` if the store's host stops answering."""
@@ -202,7 +193,7 @@ class Store:
     ) -> list[bytes]:
         """Make a key-value request. Returns the reply's fields, or raises its error."""
         call = f"{method}({key!r}) on the store at {self.address}"
-        outcome, reply = self._request(call, code, [_encode_key(key), *fields], timeout)
+        outcome, reply = self._request(code, [_encode_key(key), *fields], timeout, call)
         if outcome == protocol.INVALID:
             raise ValueError(f"{call}: {reply[0].decode()}")
         if outcome == protocol.CANCELLED:
@@ -214,10 +205,10 @@ class Store:
 
     def _request(
         self,
-        call: str,
         code: int,
         fields: list[bytes],
         timeout: float | None,
+        call: str = "",
         keep_in: list[Connection] | None = None,
     ) -> Frame:
         """Send one request on a pooled connection, and return the reply.
@@ -233,6 +224,7 @@ class Store:
             destination = self._idle if keep_in is None else keep_in
         except (OSError, ProtocolError) as error:
             self._check_open()
+            call = call or f"a request to the store at {self.address}"
             if isinstance(error, builtins.TimeoutError) and error.errno is None:
                 if deadline is None:
                     raise  # not ours, but a signal handler's
@@ -251,18 +243,19 @@ class Store:
             self._busy.append(connection)
         if reused:
             return connection
-
-        def attempt(family: int, target: SocketAddress) -> None:
-            self._check_open()
-            connection.open(family, target, self._key, deadline)
+        try:
+            reached = connect_with_retry(
+                connection,
+                self.address,
+                self._targets,
+                self._key,
+                deadline,
+                wait_for_server=wait_for_server,
+                check=self._check_open,
+            )
             if self._failure_seconds is not None:
                 connection.keep_alive(self._failure_seconds)
             self._check_open()
-
-        try:
-            reached = connect_with_retry(
-                self.address, self._targets, attempt, deadline, wait_for_server=wait_for_server
-            )
         except BaseException:
             self._release(connection, None)
             raise

@@ -136,14 +136,16 @@ class Connection:
 
 
 def connect_with_retry(
+    connection: Connection,
     address: str,
     targets: list[tuple[int, SocketAddress]],
-    attempt: Callable[[int, SocketAddress], None],
+    key: bytes,
     deadline: float | None,
     *,
-    wait_for_server: bool,
+    wait_for_server: bool = False,
+    check: Callable[[], None] = lambda: None,
 ) -> tuple[int, SocketAddress]:
-    """Call ``attempt`` on each target in turn, with backoff, and return the first that works.
+    """Try each target in turn, with backoff, and return the first that works. ``check`` may raise.
 
     With ``wait_for_server``, a refused connection means that the server has not started yet.
     Without, it means that the server has exited, and raises TransportError.
@@ -153,8 +155,9 @@ def connect_with_retry(
     delay = 0.002
     while True:
         for target in list(usable):
+            check()
             try:
-                attempt(*target)
+                connection.open(*target, key, deadline)
             except ConfigError as error:
                 raise ConfigError(f"{prefix}: {error}") from None
             except OSError as error:

@@ -97,10 +97,5 @@ def main() -> None:
     if os.fork() == 0:  # the caller reaps the first process at once, and init reaps this one
         os.dup2(1, 2)
         server = StoreServer([socket.socket(fileno=int(fd)) for fd in sockets.split(",")], key)
-        server.serve_until_readable(int(hold))
-        server.await_first_client(float(seconds))
-        for ranks_done_fd in ranks_done_fds:
-            server.serve_until_ranks_have_left()
-            os.close(int(ranks_done_fd))
-        server.serve_while_used()
+        server.serve_while_used(int(hold), float(seconds), list(map(int, ranks_done_fds)))
     os._exit(0)

@@ -22,9 +22,7 @@ class MonitorClient:
     def register(self, size: int, failure_seconds: float, timeout: float | None) -> None:
         """Open the rank's liveness socket. From now on, the store notices if the rank dies."""
         fields = [self._job, b"%s %d" % (self._rank, size), b"%f" % failure_seconds]
-        self._store._request(
-            self._description, protocol.REGISTER, fields, timeout, self._store._liveness
-        )
+        self._store._request(protocol.REGISTER, fields, timeout, keep_in=self._store._liveness)
 
     def detach_liveness_socket(self) -> int:
         """Subscribe to the monitor's events, and return the descriptor that they arrive on."""
@@ -42,13 +40,8 @@ class MonitorClient:
         """Make every other rank exit with this status, as MPI_Abort does."""
         self._send(protocol.ABORT, b"%d" % code)
 
-    @property
-    def _description(self) -> str:
-        return f"a request to the store at {self._store.address}"
-
     def _send(self, code: int, field: bytes) -> list[bytes]:
-        fields = [self._job, self._rank, field]
-        return self._store._request(self._description, code, fields, _REPLY_SECONDS)[1]
+        return self._store._request(code, [self._job, self._rank, field], _REPLY_SECONDS)[1]
 
 
 class LocalMonitor:
@@ -73,13 +66,12 @@ class LocalMonitor:
 
 def request_dumps(store: Store) -> set[int]:
     """Make every rank that has joined print its stacks and pending calls; return those ranks."""
-    reply = store._request("a request for dumps", protocol.DUMP, [], _REPLY_SECONDS)[1]
+    _, reply = store._request(protocol.DUMP, [], _REPLY_SECONDS, "a request for dumps")
     return set(map(int, reply[0].split()))
 
 
 def count_live_ranks(store: Store, job: str) -> int:
     """Return how many of a job's ranks have registered, and have neither left nor failed."""
     fields = [job.encode()]
-    return int(
-        store._request("a count of ranks", protocol.COUNT_LIVE, fields, 6 * _REPLY_SECONDS)[1][0]
-    )
+    _, reply = store._request(protocol.COUNT_LIVE, fields, 6 * _REPLY_SECONDS, "a count of ranks")
+    return int(reply[0])

@@ -1,6 +1,7 @@
 """The store's server: a single-threaded epoll loop over nonblocking sockets."""
 
 import errno
+import os
 import select
 import socket
 import time
@@ -37,9 +38,7 @@ class ClientSocket:
 class StoreServer:
     """Serves a `KeyValueTable` and a `Monitor` to the clients that hold the token.
 
-    Unauthenticated connections are limited in number and in time, so they cannot exhaust it. The
-    methods that start with ``serve`` and `await_first_client` run the same loop, up to different
-    ends.
+    Unauthenticated connections are limited in number and in time, so they cannot exhaust it.
 
     The first of ``listeners`` is for good. The others are on addresses at which other hosts may
     arrive, and a client has the unused ones closed once all hosts have.
@@ -64,36 +63,30 @@ class StoreServer:
 
     def serve(self) -> None:
         """Serve until `stop` is called."""
-        while not self._stopped:
-            self._poll_once(None)
-        self.close()
+        try:
+            while not self._stopped:
+                self._poll_once(None)
+        finally:
+            self.close()  # should it ever fail, the ranks get errors instead of silence
 
-    def serve_until_readable(self, descriptor: int) -> None:
-        """Serve until a pipe has been written to, or closed."""
+    def serve_while_used(self, hold: int, seconds: float, ranks_done_fds: list[int]) -> None:
+        """Serve until the pipe ``hold`` is readable, and then until the last client has gone.
+
+        The first client gets ``seconds`` to come. ``ranks_done_fds`` are closed once all registered
+        ranks have left or failed.
+        """
         pipe = select.poll()
-        pipe.register(descriptor, select.POLLIN)
-        self._epoll.register(descriptor, select.EPOLLIN)
+        pipe.register(hold, select.POLLIN)
+        self._epoll.register(hold, select.EPOLLIN)
         while not pipe.poll(0):
             self._poll_once(None)
-        self._epoll.unregister(descriptor)
-
-    def await_first_client(self, seconds: float) -> None:
-        """Serve until a client has come, or the time is over."""
+        self._epoll.unregister(hold)
         deadline = time.monotonic() + seconds
         while not self._used_ips and time.monotonic() < deadline:
             self._poll_once(deadline)
-
-    def serve_until_ranks_have_left(self) -> None:
-        """Serve until all registered ranks have left or failed, or no client remains."""
-        while (
-            len(self._clients) > len(self._unauthenticated)
-            and not self._monitor.have_all_ranks_departed()
-        ):
-            self._poll_once(None)
-
-    def serve_while_used(self) -> None:
-        """Serve until the last client has gone."""
         while len(self._clients) > len(self._unauthenticated):
+            while ranks_done_fds and self._monitor.have_all_ranks_departed():
+                os.close(ranks_done_fds.pop())
             self._poll_once(None)
         self.close()
 
@@ -130,7 +123,6 @@ class StoreServer:
             self._drop(client)  # a real client that was merely slow connects again
 
     def _accept(self, listener: socket.socket) -> None:
-        """Accept one connection, and send it the challenge."""
         try:
             connection, address = listener.accept()
         except OSError as error:
@@ -158,9 +150,8 @@ class StoreServer:
         """Send a client its pending output, or else read its input and handle it."""
         try:
             if client.unsent:
-                client.unsent = client.unsent[
-                    client.socket.send(client.unsent, socket.MSG_NOSIGNAL) :
-                ]
+                sent = client.socket.send(client.unsent, socket.MSG_NOSIGNAL)
+                client.unsent = client.unsent[sent:]
                 if not client.unsent:
                     client.unsent = memoryview(b"")
                     self._epoll.modify(client.socket, select.EPOLLIN)

@@ -7,7 +7,6 @@ stale. Concurrent jobs may publish the same service name, and each finds its own
 import fcntl
 import hashlib
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 
 from ucomm._util import env_vars
@@ -18,7 +17,7 @@ _locked_files: dict[str, int] = {}  # descriptors, by path
 
 def publish(service: str, port: str, family: str) -> None:
     """Publish a port under a service name. ``family`` identifies a job and those that it spawns."""
-    list(_entries(""))  # deletes the stale entries
+    _entries("")  # deletes the stale entries
     path = os.path.join(_folder(), f"{_prefix(service)}{family}-{os.urandom(4).hex()}")
     descriptor = os.open(temporary := f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -32,9 +31,8 @@ def look_up(service: str, family: str, *, anywhere: bool) -> str | None:
 
     With ``anywhere``, fall back on the latest port that any job has published.
     """
-    own = [port for _, port in _entries(_prefix(service) + family)]
-    found = own or [port for _, port in (_entries(_prefix(service)) if anywhere else ())]
-    return found[-1] if found else None
+    found = _entries(_prefix(service) + family) or (anywhere and _entries(_prefix(service)))
+    return found[-1][1] if found else None
 
 
 def unpublish(service: str, port: str) -> bool:
@@ -52,8 +50,8 @@ def _prefix(service: str) -> str:
     return hashlib.sha256(service.encode(errors="surrogatepass")).hexdigest()[:32] + "-"
 
 
-def _entries(prefix: str) -> Iterator[tuple[str, str]]:
-    """Yield the live entries as (path, port), oldest first, and delete the stale ones."""
+def _entries(prefix: str) -> list[tuple[str, str]]:
+    """List the live entries as (path, port), oldest first, and delete the stale ones."""
     folder = _folder()
     found = []
     for name in os.listdir(folder):
@@ -65,7 +63,7 @@ def _entries(prefix: str) -> Iterator[tuple[str, str]]:
                     os.unlink(path)
                 except BlockingIOError:
                     found.append((os.fstat(file.fileno()).st_mtime_ns, path, file.read()))
-    return ((path, port) for _, path, port in sorted(found))
+    return [(path, port) for _, path, port in sorted(found)]
 
 
 def _folder() -> str:

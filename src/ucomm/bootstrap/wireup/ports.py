@@ -17,13 +17,7 @@ from typing import Any
 from ucomm._util.auth import token_key
 from ucomm._util.framing import ProtocolError, frame_size, pack_frame, take_frame
 from ucomm._util.timeouts import time_left
-from ucomm.bootstrap.store.address import (
-    SocketAddress,
-    bound_address,
-    format_address,
-    listen,
-    resolve,
-)
+from ucomm.bootstrap.store.address import bound_address, format_address, listen, resolve
 from ucomm.bootstrap.store.connection import Connection, connect_with_retry
 from ucomm.bootstrap.store.server import ClientSocket, StoreServer
 from ucomm.errors import ClosedError, ConfigError, TimeoutError, TransportError
@@ -64,7 +58,7 @@ class Port(StoreServer):
                 if self._accepted:
                     return JsonSocket(self._accepted.pop(0))
             check()
-            if deadline is not None and time.monotonic() >= deadline:
+            if time_left(deadline) == 0:
                 raise TimeoutError("nobody has connected in time")
 
     def close(self) -> None:
@@ -89,12 +83,8 @@ def connect_to_port(name: str, deadline: float | None) -> "JsonSocket":
     if not (name.startswith(_SCHEME) and address and secret):
         raise ConfigError("that is not the name of a port; pass on what Open_port returned")
     connection = Connection()
-
-    def attempt(family: int, target: SocketAddress) -> None:
-        connection.open(family, target, token_key(secret), deadline)
-
     try:
-        connect_with_retry(address, resolve(address), attempt, deadline, wait_for_server=False)
+        connect_with_retry(connection, address, resolve(address), token_key(secret), deadline)
     except TimeoutError:
         raise TimeoutError(f"nobody has accepted in time at {address}") from None
     except (ConfigError, TransportError) as error:

@@ -39,10 +39,9 @@ def sample(store: Store, attempts: int) -> ClockSample:
     own, samples = local_sample(), []
     for _ in range(attempts):
         before = time.monotonic_ns()
-        name, remote = store._request("a request for the time", protocol.CLOCK, [], _REPLY_SECONDS)[
-            1
-        ]
+        _, reply = store._request(protocol.CLOCK, [], _REPLY_SECONDS, "a request for the time")
         after = time.monotonic_ns()
+        name, remote = reply
         if name.decode() == own.clock:
             return own
         middle = (before + after) // 2
