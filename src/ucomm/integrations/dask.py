@@ -24,6 +24,7 @@ from ucomm.errors import (
     TimeoutError,
     is_secondary,
 )
+from ucomm.integrations import rendezvous
 
 if TYPE_CHECKING:
     from ucomm.comm.communicator import Comm
@@ -126,7 +127,7 @@ class Job:
         name = self._name = os.urandom(8).hex()
         what, token = "forming a Job", os.urandom(16).hex()
         locations = self._on_ranks(what, _locate, [(name,)] * self.size, deadline)
-        [store] = self._on_ranks(what, _open_store, [(locations, token)], deadline)
+        [store] = self._on_ranks(what, rendezvous.open_store, [(locations, token)], deadline)
         seconds = time_left(deadline)
         calls = [(name, store, rank, self.size, token, seconds) for rank in range(self.size)]
         self._on_ranks(what, _join, calls, deadline)
@@ -142,7 +143,7 @@ class Job:
         futures: list[distributed.Future[Any]] = []
         try:
             for worker, call in zip(self._workers, calls, strict=False):
-                key = f"ucomm{task.__name__.replace('_', '-')}-{os.urandom(16).hex()}"
+                key = f"ucomm-{task.__name__.strip('_').replace('_', '-')}-{os.urandom(16).hex()}"
                 futures.append(
                     self._client.submit(
                         task, *call, key=key, workers=[worker], retries=0, priority=_PRIORITY
@@ -180,7 +181,7 @@ class Job:
                 distributed.wait(pending, _POLL_SECONDS, return_when="FIRST_COMPLETED")
             except distributed.TimeoutError:
                 self._require_workers(what)
-                if deadline is not None and time.monotonic() >= deadline:
+                if time_left(deadline) == 0:
                     late = name_ranks(futures.index(future) for future in pending)
                     raise TimeoutError(f"{what} timed out, waiting for {late}") from None
 
@@ -191,7 +192,7 @@ class Job:
             with suppress(distributed.TimeoutError):
                 return future.result(seconds)
             self._require_workers(what)
-            if deadline is not None and time.monotonic() >= deadline:
+            if time_left(deadline) == 0:
                 raise TimeoutError(f"{what} timed out, fetching the results")
             seconds *= 4  # each try starts the transfer anew
 
@@ -265,8 +266,6 @@ def _version() -> str:
 
 
 def _locate(name: str) -> tuple[str, str]:
-    from ucomm.integrations import rendezvous
-
     loader.load()
     worker = distributed.get_worker()
     _ranks[name, worker.address] = None
@@ -274,12 +273,6 @@ def _locate(name: str) -> tuple[str, str]:
     return rendezvous.locate(
         "127.0.0.1" if in_process else get_address_host(worker.scheduler.address)
     )
-
-
-def _open_store(locations: list[tuple[str, str]], token: str) -> str:
-    from ucomm.integrations import rendezvous
-
-    return rendezvous.open_store(locations, token)
 
 
 def _join(name: str, store: str, rank: int, size: int, token: str, seconds: float | None) -> None:

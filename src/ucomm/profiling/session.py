@@ -194,7 +194,6 @@ class Uploader:
         return is_last
 
     def _send(self, is_last: bool) -> None:
-        """Upload one batch."""
         batch = self._recorder.take(list(wrappers.active_calls.values())) | {
             "rank": self._rank,
             "host": host_label(),

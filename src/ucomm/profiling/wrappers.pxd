@@ -1,7 +1,6 @@
 cimport cython
 from cpython.array cimport array
 from libc.stdint cimport int64_t
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.worker.request cimport Request
@@ -9,8 +8,6 @@ from ucomm.core.worker.request cimport Request
 
 cdef enum:
     ABSENT = -1  # as a peer, a tag, an ordinal or a text
-    REQUESTS = -1  # as a thread: the event spans a request's life
-    MIN_WAIT_NS = 20000  # a shorter call has waited for nobody
 
 
 @cython.final
@@ -61,12 +58,6 @@ cdef class Recorder:
     cdef int count_waiting(self, int64_t peer, int64_t time) except -1
     cdef int trace(self, CallRecord call) except -1
     cdef int64_t text_number(self, str text) except -1
-
-
-cdef inline int64_t now_ns() noexcept nogil:
-    cdef timespec moment
-    clock_gettime(CLOCK_MONOTONIC, &moment)
-    return moment.tv_sec * <int64_t>1000000000 + moment.tv_nsec
 
 
 cdef enum:  # kinds of call, as in KINDS

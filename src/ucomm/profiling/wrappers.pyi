@@ -4,7 +4,6 @@ from typing import Any, final
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.worker import Worker
-from ucomm.profiling.report.records import MOST_CHARACTERS as MOST_CHARACTERS
 
 @final
 class CallStats: ...

@@ -1,4 +1,8 @@
-"""Times the public calls, and holds the records. It is loaded only if a profile is asked for."""
+"""The wrappers that time the public calls, and the recorder that holds one rank's records.
+
+This is loaded only if a profile is asked for. The wrappers are compiled, so they add no frame to
+the source lines that errors and warnings name. ``report/records.py`` has the records' format.
+"""
 
 cimport cython
 from cpython.array cimport array, extend_buffer, resize
@@ -6,6 +10,7 @@ from cpython.object cimport PyObject
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.type cimport PyType_Modified
 from libc.stdint cimport INT64_MAX, int64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from ucomm.collectives.tasks.request cimport Collective
 from ucomm.collectives.tasks.team cimport Algorithm, Team
@@ -24,12 +29,13 @@ import operator
 import threading
 import weakref
 
-from ucomm.profiling.report.records import MOST_CHARACTERS
 
-
-# Holds one rank's records until they are uploaded. ``profiling/report/records.py`` has the format.
-#
-# The GIL guards them: no method that changes them runs Python code midway.
+cdef extern from "Python.h":
+    """
+    #define DICTIONARY_OF(type) (((PyTypeObject*)(type))->tp_dict)
+    """
+    PyObject* dictionary_of "DICTIONARY_OF"(type cls)
+    object PyMethod_New(function, instance)
 
 cdef enum:  # what keeps a batch within the size of a store's value
     MAX_EVENTS = 16384
@@ -37,6 +43,32 @@ cdef enum:  # what keeps a batch within the size of a store's value
     MAX_LOGGED = 750000  # numbers in all the arrival logs
     EVENT_FIELDS = 10
     WAIT_FIELDS = 5
+    MOST_CHARACTERS = 100  # of a tag or a thread's name
+
+cdef enum:
+    MAX_ITEMS = 10000  # that are looked at, to find the size of a payload
+    MAX_DEPTH = 16
+    MAX_ORIGINS = 100000
+    MAX_NAMES = 3
+    MIN_WAIT_NS = 20000  # a shorter call has waited for nobody
+    REQUESTS = -1  # as a thread: the event spans a request's life
+
+cdef list KINDS = "other collective message receive poll wait test preparation start".split()
+cdef type VALUES = type({}.values())
+
+recorders = {}  # by worker
+active_calls = {}  # each thread's outermost call
+nvtx_ranges = []  # functions that open and close a range of NVTX, if that was asked for
+
+cdef dict RECORDERS = recorders
+cdef dict ACTIVE_CALLS = active_calls
+cdef list NVTX_RANGES = nvtx_ranges
+
+
+cdef inline int64_t now_ns() noexcept nogil:
+    cdef timespec moment
+    clock_gettime(CLOCK_MONOTONIC, &moment)
+    return moment.tv_sec * <int64_t>1000000000 + moment.tv_nsec
 
 
 @cython.final
@@ -77,7 +109,10 @@ cdef class CallRecord:
 
 @cython.final
 cdef class Recorder:
-    """One rank's records, in a job of ``size``: totals, and the first ``events_left`` events."""
+    """One rank's records, in a job of ``size``: totals, and the first ``events_left`` events.
+
+    The GIL guards them: no method that changes them runs Python code midway.
+    """
 
     def __init__(self, int size, int64_t events_left):
         self.size, self.events_left = size, events_left
@@ -157,7 +192,6 @@ cdef class Recorder:
         return 0
 
     cdef int count_waiting(self, int64_t peer, int64_t time) except -1:
-        """Charge a wait to a peer."""
         if peer != ABSENT and time >= MIN_WAIT_NS:
             self.waited[peer] = self.waited.get(peer, 0) + time
         return 0
@@ -245,8 +279,7 @@ cdef list take_logs(Recorder recorder):
     cdef list taken = []
     for log in list(recorder.logs.values()):
         if len(log.arrivals) or len(log.waits):
-            taken.append(
-                [log.context, log.members, log.first, log.arrivals, log.waits])
+            taken.append([log.context, log.members, log.first, log.arrivals, log.waits])
             log.arrivals, log.waits = array("q"), array("q")
         log.first = log.next_ordinal
         if log.team() is None:
@@ -255,33 +288,7 @@ cdef list take_logs(Recorder recorder):
     return taken
 
 
-# The wrappers that time the public calls. They are installed only if a profile is asked for.
-#
-# They are compiled, so they add no frame to the source lines that errors and warnings name.
-
-cdef extern from "Python.h":
-    """
-    #define DICTIONARY_OF(type) (((PyTypeObject*)(type))->tp_dict)
-    """
-    PyObject* dictionary_of "DICTIONARY_OF"(type cls)
-    object PyMethod_New(function, instance)
-
-cdef enum:
-    MAX_ITEMS = 10000  # that are looked at, to find the size of a payload
-    MAX_DEPTH = 16
-    MAX_ORIGINS = 100000
-    MAX_NAMES = 3
-
-cdef list KINDS = "other collective message receive poll wait test preparation start".split()
-
-recorders = {}  # by worker
-active_calls = {}  # each thread's outermost call
-nvtx_ranges = []  # functions that open and close a range of NVTX, if that was asked for
-
-cdef dict RECORDERS = recorders
-cdef dict ACTIVE_CALLS = active_calls
-cdef list NVTX_RANGES = nvtx_ranges
-
+# The wrappers
 
 def replace(type cls, str name, value):
     """Set an attribute of a class, even of a compiled one."""
@@ -626,9 +633,6 @@ cdef int record_start(ProfiledCall method, CallRecord call, list handles) except
 
 
 # Sizes
-
-cdef type VALUES = type({}.values())
-
 
 cdef int64_t size_of(payload) except -1:
     """The bytes of the arrays, strings and numbers in a payload, found without pickling it."""

@@ -20,14 +20,12 @@ _USAGE = "ranks takes numbers of ranks and a timeout in seconds, as in ranks(2, 
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    """Declare the setting ``ucomm_timeout``."""
     parser.addini(
         "ucomm_timeout", "seconds that a test marked 'ranks' may take; 0 for ever", default="300"
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Declare the marker."""
     config.addinivalue_line(
         "markers",
         "ranks(n, ..., timeout=None): run the test on the n ranks of a ucomm job, for each n",

@@ -55,7 +55,6 @@ class JobStore(dist.Store):
 
     @_store_errors()
     def set(self, key: str, value: str | bytes) -> None:
-        """Give a key a value."""
         self._store.set(self._prefix + key, _as_bytes(value))
 
     @_store_errors()

@@ -65,7 +65,6 @@ class Collector:
         self._thread: threading.Thread | None = None
 
     def start(self, address: str, token: str, size: int) -> None:
-        """Begin to collect from the job's store."""
         arguments = address, token, Profile(size, self._stats, self._trace)
         self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
         self._thread.start()

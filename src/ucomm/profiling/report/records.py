@@ -32,7 +32,6 @@ from typing import Any, NamedTuple, TypeVar
 
 PERIOD_SECONDS = 0.25
 MAX_BATCHES_IN_STORE = 8  # for each rank
-MOST_CHARACTERS = 100  # of a tag or a thread's name
 ABSENT = -1
 
 Batch = dict[str, Any]

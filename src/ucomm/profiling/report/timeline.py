@@ -71,7 +71,6 @@ class Timeline:
         self._serials = itertools.count()
 
     def add(self, batch: Batch, offset: int) -> None:
-        """Write a batch's events."""
         lines = self._metadata(batch)
         self._write(lines + self._format_events(batch, "events", offset))
 
@@ -129,9 +128,8 @@ class Timeline:
                 lines.append(f'{{"ph":"e",{span},"ts":{_microseconds(end)}}}')
             else:
                 track = self._tracks[rank, event.thread]
-                start = max(
-                    start, self._track_ends.get(track, start)
-                )  # should the offset have changed
+                # The offset may have changed since the track's last event.
+                start = max(start, self._track_ends.get(track, start))
                 end = self._track_ends[track] = max(start, end)
                 lines.append(
                     f'{{"ph":"X",{names[event.row]},"tid":{track},"ts":{_microseconds(start)},'
