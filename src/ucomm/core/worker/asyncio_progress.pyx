@@ -1,4 +1,4 @@
-"""Makes progress from an asyncio event loop, for ``await request`` and for ``ucomm.aio``.
+"""Makes progress and awaits requests in an event loop, for ``await request`` and ``ucomm.aio``.
 
 After any activity the engine is polled between the loop's iterations. When it has been idle for a
 moment, the loop sleeps on the same descriptors that a waiting thread would.
@@ -14,12 +14,17 @@ from ucomm.core.p2p.progress cimport Wait, drive, join_sleepers, leave_sleepers,
 from ucomm.core.sys.list cimport is_empty
 from ucomm.core.sys.system cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_read, load_acquire, now)
-from ucomm.core.transport.engine cimport Engine, Sleeper
+from ucomm.core.transport.engine cimport Engine, Sleeper, is_pending
+from ucomm.core.worker.request cimport (
+    BLOCKED_SECONDS, BlockedWait, Request, before_returning, check_long_wait, raise_if_failed)
 from ucomm.core.worker.worker cimport Worker, require_open
 
+import asyncio
 import weakref
 from asyncio.events import _get_running_loop
 from contextlib import suppress
+
+from ucomm.core.worker.request import collect
 
 cdef extern from "<fcntl.h>":
     enum:
@@ -28,8 +33,7 @@ cdef extern from "<fcntl.h>":
 cdef double SLICE_SECONDS = 5e-6  # of polling between two iterations of the loop
 cdef double STREAK_SECONDS = 250e-6  # the same, while a long transfer keeps moving
 cdef double LINGER_SECONDS = 60e-6  # to keep polling after any activity, since waking up costs more
-# to poll before using timers, if no descriptor would wake the loop
-cdef double BLOCKED_SECONDS = 1e-3
+cdef double BUSY_SECONDS = 1e-3  # to poll before using timers, if no descriptor would wake the loop
 
 # by the ids of loop and worker; their loops own them
 cdef object running = weakref.WeakValueDictionary()
@@ -44,7 +48,6 @@ cdef class LoopProgress:
     """
 
     cdef Worker worker
-    cdef object collect  # handles the requests that have finished
     cdef readonly object loop
     cdef public bint keeps_running  # keep running even while nothing is awaited
     cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
@@ -128,7 +131,7 @@ cdef class LoopProgress:
             leave_sleepers(self.worker.engine, &self.sleeper)
         try:
             self.poll()
-            self.collect(self.worker)
+            collect(self.worker)
         finally:
             self.plan()
         return 0
@@ -170,14 +173,14 @@ cdef class LoopProgress:
             return 0
         if state.idle_since == 0:
             self.last_activity = now()
-        if idle < BLOCKED_SECONDS or state.idle_since == 0:
+        if idle < BUSY_SECONDS or state.idle_since == 0:
             return self.schedule_step()
         if not self.is_napping:
             self.is_napping = True
             self.loop.call_later(nap_seconds(idle), self._after_nap)
         return 0
 
-    def watch(self, future, bint releases_gil):
+    cdef int watch(self, future, bint releases_gil) except -1:
         """Keep running while a future is awaited, and wake it on stopping. ``forget`` must follow.
 
         ``releases_gil`` says that it is for a transfer long enough to release the GIL.
@@ -188,12 +191,14 @@ cdef class LoopProgress:
             wake(future)
         elif self.sleeper.link.next == NULL:
             self.schedule_step()
+        return 0
 
-    def forget(self, future, bint releases_gil):
+    cdef int forget(self, future, bint releases_gil) except -1:
         self.futures.discard(future)
         self.long_transfers -= releases_gil
         if not (self.futures or self.keeps_running or self.stopped or self.loop.is_closed()):
             self.schedule_step()  # in order to stop
+        return 0
 
 
 cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
@@ -209,17 +214,13 @@ cdef bint keep_driving(Engine* engine, double began) noexcept nogil:
     return True
 
 
-cpdef LoopProgress progress_of(Worker worker, loop, collect):
-    """Return a loop's progress object for a worker, and start it if necessary.
-
-    Call it on the loop's thread. ``collect(worker)`` is called after each round of progress.
-    """
+cpdef LoopProgress loop_progress(Worker worker, loop):
+    """Return a loop's progress for a worker, started if need be. Call it on the loop's thread."""
     key = id(loop), id(worker)
     cdef LoopProgress progress = running.get(key)
     if progress is None:
         require_open(worker)
         progress = LoopProgress.__new__(LoopProgress)
-        progress.collect = collect
         progress.start(worker, loop)
         running[key] = progress
     return progress
@@ -242,3 +243,129 @@ def cancel_again(task):
     if task.cancelling() and not task.done():  # else it was a timeout, whose block has ended
         task.cancel()
         task.uncancel()
+
+
+# Callbacks, and awaiting a request
+
+@cython.final
+@cython.internal
+cdef class FinishNotifier(Request):
+    """Calls functions when a request has finished, by taking the place of its parent."""
+
+    cdef list callbacks
+
+    cdef int resume(self, Request step) except -1:
+        try:
+            step.whole = self.whole
+            # Unless it is a receive that `cancel_for_now` has cancelled.
+            if not (step.interrupted and step._takes_message and not step.blocking):
+                step.finished()
+        finally:
+            for callback in self.callbacks:
+                callback()
+        return 0
+
+
+cdef inline list callbacks_of(Request request):
+    return (<FinishNotifier>request.whole).callbacks if (
+        type(request.whole) is FinishNotifier) else []
+
+
+cpdef bint when_finished(Request request, callback) except -1:
+    """Have a function called, on any thread, when the request finishes. False if it has already."""
+    cdef FinishNotifier notifier = FinishNotifier.__new__(FinishNotifier)
+    notifier.callbacks = [callback]
+    if type(request.whole) is FinishNotifier:
+        callbacks_of(request).append(callback)
+        return is_pending(request.operation)
+    notifier.whole = request.whole
+    return request.hold_for(notifier)
+
+
+@cython.final
+cdef class RequestWatch:
+    """Wakes a future when a request has finished, and keeps a loop's progress going until then.
+
+    ``close`` must follow.
+    """
+
+    cdef LoopProgress progress
+    cdef Request request
+    cdef object future
+
+    def __init__(self, LoopProgress progress not None, Request request, future):
+        self.progress, self.request, self.future = progress, request, future
+        progress.watch(future, request.releases_gil)
+        if not when_finished(request, self):
+            self()
+
+    def __call__(self):
+        wake(self.future)
+
+    def close(self):
+        self.progress.forget(self.future, self.request.releases_gil)
+        if self in callbacks_of(self.request):
+            callbacks_of(self.request).remove(self)
+
+
+async def result_of(Request request):
+    """Implement ``await request``. If the task is cancelled, no message is lost.
+
+    A receive that has matched cannot be put back. So its message is returned, and the cancellation
+    is delivered again at the task's next ``await``.
+    """
+    try:
+        await until_finished(request)
+    except asyncio.CancelledError:
+        if not request._takes_message or callbacks_of(request) or cancel_for_now(request):
+            raise
+        task = asyncio.current_task()
+        while is_pending(request.operation):
+            with suppress(asyncio.CancelledError):
+                await until_finished(request)
+        task.get_loop().call_soon(cancel_again, task)
+    return request.wait()
+
+
+cdef bint cancel_for_now(Request request) except -1:
+    """Cancel a receive until it is waited for again, and return whether that has worked.
+
+    Its message then goes to the next receive, which may be this same request.
+    """
+    request.blocking = False
+    request.interrupted = request.try_cancel()
+    collect(request.worker)
+    return request.interrupted or request._awaits_finished_ranks() or request.cancel()
+
+
+async def until_finished(Request request):
+    """Wait in the event loop, checking for failures and deadlocks as ``wait_for`` does."""
+    cdef Worker worker = request.worker
+    cdef double began = now()
+    cdef BlockedWait blocked_wait = None
+    try:
+        while is_pending(request.operation):
+            require_open(worker)
+            if worker.engine.departures:
+                request.on_blocked()
+            loop = asyncio.get_running_loop()
+            future = loop.create_future()
+            watch = RequestWatch(loop_progress(worker, loop), request, future)
+            timer = loop.call_later(BLOCKED_SECONDS, watch)
+            try:
+                await future
+            finally:
+                timer.cancel()
+                watch.close()
+            if is_pending(request.operation) and now() - began >= BLOCKED_SECONDS / 2:
+                # As if it had a timeout, since other tasks may yet act.
+                blocked_wait = check_long_wait(request, blocked_wait, began, began)
+                blocked_wait.is_suspended = False
+                raise_if_failed(blocked_wait, now())
+    except Exception as error:
+        error.request = request
+        raise
+    finally:
+        if blocked_wait is not None:
+            worker.blocked_waits.remove(blocked_wait)
+        before_returning(worker)

@@ -69,8 +69,13 @@ cdef class BlockedWait:
     cdef public bint logged
 
 
+cdef double BLOCKED_SECONDS  # how often a long wait calls `check_long_wait`
+
 cdef double deadline_after(timeout) except -1
 cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
+cdef BlockedWait check_long_wait(
+    Request request, BlockedWait blocked_wait, double began, double deadline)
+cdef int raise_if_failed(BlockedWait blocked_wait, double time) except -1
 cdef int drive_outstanding(Worker worker) except -1
 cdef object failure(str call, int64_t outcome, int rank)
 

@@ -29,7 +29,7 @@ from ucomm.core.worker.worker cimport Worker, require_open
 
 import types
 from _thread import get_ident
-from contextlib import suppress
+from importlib import import_module
 from time import sleep
 
 from ucomm import errors
@@ -49,14 +49,14 @@ cdef enum:
 
 # A signal that another thread took, or that came just before the sleep, does not end the sleep.
 cdef double SIGNAL_SECONDS = 0.1
-cdef double BLOCKED_SECONDS = 0.5
 cdef double POLL_GAP_SECONDS = 50e-6  # a longer gap ends a run of polls
 cdef double POLL_RUN_SECONDS = 250e-6  # a longer run is as good as a wait
+BLOCKED_SECONDS = 0.5
 
 cdef double polls_began = 0, last_poll_ended = 0  # of large requests
 
 cdef int64_t blocked_wait_count = 0
-cdef object asyncio = None, asyncio_progress = None  # slow to import, so left to the first await
+cdef object asyncio_progress = None  # asyncio is slow to import, so left to the first await
 
 
 cdef double deadline_after(timeout) except -1:
@@ -420,9 +420,11 @@ cdef class Request:
         raise TypeError("a request cannot be pickled or copied")
 
     def __await__(self):
-        import_asyncio()
+        global asyncio_progress
+        if asyncio_progress is None:
+            asyncio_progress = import_module("ucomm.core.worker.asyncio_progress")
         repost_if_cancelled(self)
-        return result_of(self).__await__()
+        return asyncio_progress.result_of(self).__await__()
 
     def wait(self, timeout=None, *, stream=None):
         """Wait for the operation and return its result. This can be repeated.
@@ -645,143 +647,8 @@ cdef class Request:
         return ""
 
 
-# Callbacks, and awaiting a request in an event loop
-
-
-@cython.final
-@cython.internal
-cdef class FinishNotifier(Request):
-    """Calls functions when a request has finished, by taking the place of its parent."""
-
-    cdef list callbacks
-
-    cdef int resume(self, Request step) except -1:
-        try:
-            step.whole = self.whole
-            # Unless it is a receive that `cancel_for_now` has cancelled.
-            if not (step.interrupted and step._takes_message and not step.blocking):
-                step.finished()
-        finally:
-            for callback in self.callbacks:
-                callback()
-        return 0
-
-
-cdef inline list callbacks_of(Request request):
-    return (<FinishNotifier>request.whole).callbacks if (
-        type(request.whole) is FinishNotifier) else []
-
-
-cpdef bint when_finished(Request request, callback) except -1:
-    """Have a function called, on any thread, when the request finishes. False if it has already."""
-    cdef FinishNotifier notifier = FinishNotifier.__new__(FinishNotifier)
-    notifier.callbacks = [callback]
-    if type(request.whole) is FinishNotifier:
-        callbacks_of(request).append(callback)
-        return is_pending(request.operation)
-    notifier.whole = request.whole
-    return request.hold_for(notifier)
-
-
-cdef int import_asyncio() except -1:
-    global asyncio, asyncio_progress
-    if asyncio_progress is None:
-        import asyncio
-
-        from ucomm.core.worker import asyncio_progress
-    return 0
-
-
-def loop_progress(Worker worker, loop):
-    """Return the object that makes a worker's progress in a loop. Call it on the loop's thread."""
-    import_asyncio()
-    return asyncio_progress.progress_of(worker, loop, collect)
-
-
-@cython.final
-cdef class RequestWatch:
-    """Wakes a future when a request has finished, and keeps a loop's progress going until then.
-
-    ``close`` must follow.
-    """
-
-    cdef object progress
-    cdef Request request
-    cdef object future
-
-    def __init__(self, progress, Request request, future):
-        self.progress, self.request, self.future = progress, request, future
-        progress.watch(future, request.releases_gil)
-        if not when_finished(request, self):
-            self()
-
-    def __call__(self):
-        asyncio_progress.wake(self.future)
-
-    def close(self):
-        self.progress.forget(self.future, self.request.releases_gil)
-        if self in callbacks_of(self.request):
-            callbacks_of(self.request).remove(self)
-
-
-async def result_of(Request request):
-    """Implement ``await request``. If the task is cancelled, no message is lost.
-
-    A receive that has matched cannot be put back. So its message is returned, and the cancellation
-    is delivered again at the task's next ``await``.
-    """
-    try:
-        await until_finished(request)
-    except asyncio.CancelledError:
-        if not request._takes_message or callbacks_of(request) or cancel_for_now(request):
-            raise
-        task = asyncio.current_task()
-        while is_pending(request.operation):
-            with suppress(asyncio.CancelledError):
-                await until_finished(request)
-        task.get_loop().call_soon(asyncio_progress.cancel_again, task)
-    return request.wait()
-
-
-cdef bint cancel_for_now(Request request) except -1:
-    """Cancel a receive until it is waited for again, and return whether that has worked.
-
-    Its message then goes to the next receive, which may be this same request.
-    """
-    request.blocking = False
-    request.interrupted = request.try_cancel()
-    collect(request.worker)
-    return request.interrupted or request._awaits_finished_ranks() or request.cancel()
-
-
-async def until_finished(Request request):
-    """Wait in the event loop, checking for failures and deadlocks as ``wait_for`` does."""
-    cdef Worker worker = request.worker
-    cdef double began = now()
-    cdef BlockedWait blocked_wait = None
-    try:
-        while is_pending(request.operation):
-            require_open(worker)
-            if worker.engine.departures:
-                request.on_blocked()
-            loop = asyncio.get_running_loop()
-            future = loop.create_future()
-            watch = RequestWatch(loop_progress(worker, loop), request, future)
-            timer = loop.call_later(BLOCKED_SECONDS, watch)
-            try:
-                await future
-            finally:
-                timer.cancel()
-                watch.close()
-            if is_pending(request.operation) and now() - began >= BLOCKED_SECONDS / 2:
-                # As if it had a timeout, since other tasks may yet act.
-                blocked_wait = check_long_wait(request, blocked_wait, began, began)
-                blocked_wait.is_suspended = False
-                raise_if_failed(blocked_wait, now())
-    except Exception as error:
-        error.request = request
-        raise
-    finally:
-        if blocked_wait is not None:
-            worker.blocked_waits.remove(blocked_wait)
-        before_returning(worker)
+def __getattr__(name):
+    """Forward the names that ``ucomm.aio`` still imports from here."""
+    if name in ("RequestWatch", "loop_progress", "when_finished"):
+        return getattr(import_module("ucomm.core.worker.asyncio_progress"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
