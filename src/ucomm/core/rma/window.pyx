@@ -28,7 +28,6 @@ from ucomm.core.worker.request cimport (
     NEVER, NOGIL_BYTES, Request, before_returning, failure, wait_for)
 from ucomm.core.worker.worker cimport Worker
 
-from ucomm import errors
 from ucomm.core.arrays.version_counters import increment_version, tensor_of
 
 
@@ -297,8 +296,7 @@ cdef int await_spinlock(WinMemory memory, int rank, double deadline) except -1:
     condition.memory = memory
     condition.rank = rank
     try:
-        if not wait_for(condition, deadline, SPINLOCK_NAP_SECONDS):
-            raise errors.TimeoutError(f"timed out in {condition.describe()}")
+        wait_for(condition, deadline, SPINLOCK_NAP_SECONDS)
     except BaseException:
         before_returning(memory.worker)
         raise

@@ -11,9 +11,6 @@ from ucomm.core.transport.protocol cimport EAGER_LIMIT
 from ucomm.core.worker.request cimport Request, before_returning, wait_for
 from ucomm.core.worker.worker cimport require_open
 
-from ucomm import errors
-
-
 # The arguments of a send or receive, and the pooled task that carries it out.
 #
 # Every API fills a ``MessageArgs``, makes a task of it with ``new_task``, and posts that. A
@@ -117,6 +114,5 @@ cdef int await_enqueueing(StreamRequest request, double deadline) except -1:
     condition.origin, condition.origin_offset = request.origin, request.origin_offset
     if not condition.is_met():
         require_open(request.worker)
-        if not wait_for(condition, deadline):
-            raise errors.TimeoutError(f"timed out in {request.describe()}")
+        wait_for(condition, deadline)
     return 0

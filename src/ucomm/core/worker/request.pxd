@@ -2,8 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t
 
 from ucomm.core.buffers.buffer cimport destination_on
+from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.sys.list cimport is_empty
-from ucomm.core.transport.engine cimport PEER_LEFT, Completion, Engine, is_pending
+from ucomm.core.transport.engine cimport (
+    CANCELLED, PEER_LEFT, PENDING, Completion, Engine, is_pending)
 from ucomm.core.worker.worker cimport Worker
 
 
@@ -72,7 +74,7 @@ cdef class BlockedWait:
 cdef double BLOCKED_SECONDS  # how often a long wait calls `check_long_wait`
 
 cdef double deadline_after(timeout) except -1
-cdef bint wait_for(Request request, double deadline, double longest_nap=*) except -1
+cdef int wait_for(Request request, double deadline, double longest_nap=*) except -1
 cdef BlockedWait check_long_wait(
     Request request, BlockedWait blocked_wait, double began, double deadline)
 cdef int raise_if_failed(BlockedWait blocked_wait, double time) except -1
@@ -87,10 +89,28 @@ cdef inline double deadline_of(timeout) except -1:
     return NEVER if timeout is None else deadline_after(timeout)
 
 
+cdef inline bint is_unanswered(Request request) except -1:
+    """Whether it has ended only because its peer has left the job normally."""
+    return request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks()
+
+
 cdef inline bint is_open(Request request) except -1:
     """Whether the program sees a request as pending, which can outlast the engine's work on it."""
-    return is_pending(request.operation) or (
-        request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks())
+    return is_pending(request.operation) or is_unanswered(request)
+
+
+cdef inline bint spin_for(Request request) noexcept:
+    """Whether it has finished, after a brief spin unless that would keep the GIL for too long."""
+    return not is_pending(request.operation) or (not request.releases_gil and spin_briefly(
+        request.worker.engine, &request.operation.outcome, PENDING))
+
+
+cdef inline int repost_if_cancelled(Request request) except -1:
+    """Post a receive again that was cancelled along with an ``await``."""
+    if request.interrupted and request.operation.outcome == CANCELLED:
+        request.interrupted = False
+        request.resume(None)
+    return 0
 
 
 cdef inline int record_destination(Request request) except -1:

@@ -16,7 +16,7 @@ from ucomm.core.buffers.buffer cimport claim_recv_buffer, cuda_backend, device_e
 from ucomm.core.datatype.view cimport BufferView, Descriptor
 from ucomm.core.p2p.device_pipeline cimport next_without_buffer, provide_buffer
 from ucomm.core.p2p.pipeline_state cimport DelegateStarter
-from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, spin_briefly, wait
+from ucomm.core.p2p.progress cimport COLLECT, Wait, drive, wait
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport (
     despite_interrupt, is_interrupt, postponed, raise_at_next_bytecode, raise_postponed)
@@ -197,19 +197,6 @@ cdef BlockedWait check_long_wait(Request request, BlockedWait blocked_wait, doub
     return blocked_wait
 
 
-cdef inline int repost_if_cancelled(Request request) except -1:
-    """Post a receive again that was cancelled along with an ``await``."""
-    if request.interrupted and request.operation.outcome == CANCELLED:
-        request.interrupted = False
-        request.resume(None)
-    return 0
-
-
-def repost_cancelled(list requests):
-    for request in requests:
-        repost_if_cancelled(request)
-
-
 @cython.final
 @cython.internal
 cdef class Waker(Request):
@@ -267,8 +254,8 @@ cdef int sleep_until_finished(Request request, Waker waker, double seconds) exce
     return 0
 
 
-cdef bint wait_for(Request request, double deadline, double longest_nap=1) except -1:
-    """Wait until a request has finished or its condition is met. False if the deadline passes.
+cdef int wait_for(Request request, double deadline, double longest_nap=1) except -1:
+    """Wait until a request has finished or its condition is met, or raise TimeoutError.
 
     Every wait from Python goes through this, which handles signals, failures and deadlocks.
     """
@@ -292,12 +279,11 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
                 if request.is_met():
                     break
             if late:
-                if operation == NULL or not worker.engine.departures:
-                    return False
-                request.on_blocked()  # or short timeouts would hide a failure for ever
-                if is_pending(operation):
-                    return False
-                break
+                if worker.engine.departures:
+                    request.on_blocked()  # or short timeouts would hide a failure for ever
+                    if request.is_met() if operation == NULL else not is_pending(operation):
+                        break
+                raise errors.TimeoutError(f"timed out in {request.describe()}")
             state.until = min(deadline, time + min(longest_nap, SIGNAL_SECONDS))
             waker = Waker.__new__(Waker) if (
                 time - began >= SIGNAL_SECONDS and may_leave_wait_loop(request)) else None
@@ -333,7 +319,7 @@ cdef bint wait_for(Request request, double deadline, double longest_nap=1) excep
         while not blocked_wait.released:
             sleep(0.01)
         raise blocked_wait.deadlock
-    return True
+    return 0
 
 
 cdef object failure(str call, int64_t outcome, int rank):
@@ -438,8 +424,7 @@ cdef class Request:
             if handle and self.order_on(handle, deadline):
                 record_waited_for(self)
                 return self.result
-            if is_pending(self.operation) and (self.releases_gil or self.worker.engine.leaving or (
-                    not spin_briefly(self.worker.engine, &self.operation.outcome, PENDING))):
+            if is_pending(self.operation) and (self.worker.engine.leaving or not spin_for(self)):
                 self.await_outcome(deadline)
         except BaseException as error:
             error.request = self
@@ -585,8 +570,7 @@ cdef class Request:
 
     cdef object run(self, double deadline):
         """End a blocking call: spin, wait if need be, and return the result."""
-        if is_pending(self.operation) and (self.releases_gil or not spin_briefly(
-                self.worker.engine, &self.operation.outcome, PENDING)):
+        if not spin_for(self):
             return self.run_fully(deadline)
         end_call(self)
         return finalize_now(self)
@@ -616,8 +600,7 @@ cdef class Request:
     cdef int await_outcome(self, double deadline) except -1:
         if is_pending(self.operation):
             require_open(self.worker)
-            if not wait_for(self, deadline):
-                raise errors.TimeoutError(f"timed out in {self.describe()}")
+            wait_for(self, deadline)
         return 0
 
     cdef object outcome(self):

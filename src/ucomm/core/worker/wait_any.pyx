@@ -3,12 +3,10 @@
 cimport cython
 
 from ucomm.core.p2p.device_pipeline cimport refuse_unwanted_pipelines
-from ucomm.core.transport.engine cimport PEER_LEFT, Engine, is_pending, lock, unlock_after_change
-from ucomm.core.worker.request cimport NEVER, Request, before_returning, deadline_of, wait_for
+from ucomm.core.transport.engine cimport Engine, is_pending, lock, unlock_after_change
+from ucomm.core.worker.request cimport (
+    NEVER, Request, before_returning, deadline_of, is_unanswered, repost_if_cancelled, wait_for)
 from ucomm.core.worker.worker cimport Worker, require_open
-
-from ucomm import errors
-from ucomm.core.worker.request import repost_cancelled
 
 # How often to poll requests of other workers. Their progress threads finish them, but wake no
 # thread that sleeps on this worker.
@@ -20,14 +18,12 @@ cdef list checked(requests, str call):
     if isinstance(requests, Request):
         raise TypeError(f"{call} takes a list of requests; for one, call its wait()")
     cdef list listed = list(requests)
-    cdef bint any_interrupted = False
     cdef Py_ssize_t index
     for index, request in enumerate(listed):
         if not isinstance(request, Request):
             raise TypeError(f"{call}: item {index} is {request!r}, not a ucomm.Request")
-        any_interrupted |= (<Request>request).interrupted
-    if any_interrupted:
-        repost_cancelled(listed)
+    for request in listed:
+        repost_if_cancelled(<Request>request)
     return listed
 
 
@@ -76,20 +72,10 @@ def await_any(list requests, double deadline):
     try:
         if not condition.is_met():
             require_open(condition.worker)
-            if not wait_for(
-                    condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS):
-                if condition.worker.engine.departures:
-                    condition.on_blocked()  # or short timeouts would hide a failure for ever
-                if not condition.is_met():
-                    raise errors.TimeoutError(f"timed out in {condition.describe()}")
+            wait_for(condition, deadline, 1 if condition.has_one_worker else OTHER_WORKERS_SECONDS)
         return condition.index
     finally:
         before_returning(condition.worker)
-
-
-cdef inline bint is_unanswered(Request request) except -1:
-    """Whether a receive has ended only because its source has left the job normally."""
-    return request.operation.outcome == PEER_LEFT and request._awaits_finished_ranks()
 
 
 @cython.final

@@ -50,8 +50,6 @@ cdef class SendRecvRequest(StreamRequest):
     cdef SendRequest send
     cdef RecvRequest receive
 
-    cdef object finalize_on(self, size_t stream)
-
 
 cdef void release_request_task(request) noexcept
 cdef int connect_peer(Team team, Peer* peer) except -1

@@ -14,7 +14,7 @@ from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.matching cimport (
     Message, cancel_receive, credit_used, find_message, move_message)
-from ucomm.core.p2p.progress cimport drive, spin_briefly
+from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport is_interrupt
 from ucomm.core.transport.engine cimport (
@@ -24,7 +24,7 @@ from ucomm.core.transport.protocol cimport ANY_VALUE, MAX_EXTRA_HEADER
 from ucomm.core.worker.message_task cimport (
     MessageArgs, StreamRequest, drop_owner, new_task, post_task, release_task, waits_for_receive)
 from ucomm.core.worker.request cimport (
-    NOGIL_BYTES, NOT_FINALIZED, Request, before_returning, failure, wait_for)
+    NOGIL_BYTES, NOT_FINALIZED, Request, before_returning, failure, spin_for, wait_for)
 from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 from ucomm import errors
@@ -392,13 +392,11 @@ cdef class SendRecvRequest(StreamRequest):
     cdef bint is_enqueued(self) except -1:
         return self.send is not None and can_order(self.send) and can_order(self.receive)
 
-    cdef object result_on(self, size_t stream):
-        return self.finalize_on(stream)
-
     cdef object finalize(self):
-        return self.finalize_on(0)
+        return self.result_on(0)
 
-    cdef object finalize_on(self, size_t stream):
+    cdef object result_on(self, size_t stream):
+        """A ``stream`` of 0 stands for the host."""
         if self.send is None:
             return None
         try:
@@ -426,11 +424,6 @@ cdef void release_nothing(request) noexcept:
 
 
 cdef FreeList free_sendrecvs = new_free_list(SendRecvRequest, release_nothing)
-
-
-cdef inline bint spin_for(Request step) noexcept:
-    return not is_pending(step.operation) or (not step.releases_gil and spin_briefly(
-        step.worker.engine, &step.operation.outcome, PENDING))
 
 
 cdef inline bint can_order(MessageRequest step) except -1:
@@ -502,8 +495,8 @@ cdef Status probe(RecvRequest pattern, bint block, double deadline, uint64_t new
     with nogil:
         drive(engine)
     try:
-        if not request.is_met() and block and not wait_for(request, deadline):
-            raise errors.TimeoutError(f"timed out in {request.describe()}")
+        if not request.is_met() and block:
+            wait_for(request, deadline)
     finally:
         before_returning(request.worker)
     return request.result

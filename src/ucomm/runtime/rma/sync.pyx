@@ -36,8 +36,7 @@ cdef int await_condition(Request condition, double deadline) except -1:
     try:
         if not condition.is_met():
             spin_briefly(condition.worker.engine, events, seen)
-            if not wait_for(condition, deadline):
-                raise errors.TimeoutError(f"timed out in {condition.describe()}")
+            wait_for(condition, deadline)
     finally:
         before_returning(condition.worker)
     return 0
