@@ -23,7 +23,7 @@ from ucomm.core.buffers.buffer cimport (
     device_error, device_libraries, is_plain, numpy_type_of, present_array, present_on_device,
     require_intact, same_shape, same_type, type_name, uses_devices)
 from ucomm.core.datatype.layout cimport block_layout, strided_layout
-from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE
+from ucomm.core.datatype.reduction cimport BFLOAT16, CLONGDOUBLE, ITEMSIZES
 from ucomm.core.datatype.view cimport (
     AS_BYTES, AS_NUMPY, AS_OBJECT, AS_TORCH, MAX_DESCRIBED_DIMS, ON_DEVICE, BufferView, Descriptor,
     allocate, copy_data, deallocate, describe_bytes, release_view)
@@ -163,14 +163,9 @@ cdef char[ALIGNMENT] PADDING
 # `pickle.loads` call `unpickle_pieces` on it.
 cdef bytes CALL_OPCODES = b"\x80\x05cucomm.core.buffers.serialize\nunpickle_pieces\nN0"
 cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
-cdef int[32] ITEM_BYTES  # by dtype code
 cdef object pickling = None
 cdef object dumps = pickle.dumps, loads = pickle.loads
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
-
-cdef int code
-for code in range(CLONGDOUBLE + 1):
-    ITEM_BYTES[code] = cnp.PyArray_DescrFromType(numpy_type_of(code)).itemsize
 
 
 @cython.final
@@ -414,7 +409,7 @@ cdef bint shape_matches_size(const Descriptor* descriptor) noexcept:
     cdef int axis
     if descriptor.dtype > CLONGDOUBLE or descriptor.ndim > MAX_DESCRIBED_DIMS:
         return False
-    cdef double nbytes = ITEM_BYTES[descriptor.dtype]  # exact for any real size; cannot wrap
+    cdef double nbytes = ITEMSIZES[descriptor.dtype]  # exact for any real size; cannot wrap
     for axis in range(descriptor.ndim):
         nbytes *= descriptor.shape[axis]
     return nbytes == descriptor.nbytes

@@ -33,6 +33,8 @@ cdef enum Op:
     BOR
     BXOR
 
+cdef int64_t[CLONGDOUBLE + 1] ITEMSIZES  # by dtype
+
 # Whether there is a kernel for this operator and dtype. Numbers out of range give False.
 cdef bint op_suits(int op, int dtype) noexcept nogil
 

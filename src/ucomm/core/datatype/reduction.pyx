@@ -5,7 +5,6 @@ every NaN comes out as the positive quiet NaN, and min and max take -0.0 to be l
 """
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport int64_t
 
 
@@ -30,6 +29,7 @@ DTYPE_NAMES = (
 OP_NAMES = ("sum", "prod", "min", "max", "mean", "land", "lor", "lxor", "band", "bor", "bxor")
 
 ucomm_use_variant(0)
+ITEMSIZES[:] = [ucomm_itemsize(code) for code in range(len(DTYPE_NAMES))]
 
 
 cdef bint op_suits(int op, int dtype) noexcept nogil:
@@ -80,24 +80,20 @@ def reduce_buffers(op, dtype, target, sources, *, mirror=None, int64_t divisor=1
     if not views:
         raise ValueError("a reduction needs at least one source")
     cdef int64_t nbytes = views[0].nbytes
-    cdef int64_t count = nbytes // ucomm_itemsize(dtype_code)
-    if nbytes % ucomm_itemsize(dtype_code):
+    cdef int64_t count = nbytes // ITEMSIZES[dtype_code]
+    if nbytes % ITEMSIZES[dtype_code]:
         raise ValueError(f"{nbytes} bytes are not a whole number of {dtype} items")
     cdef void* target_address = address_of(target, nbytes, PyBUF_WRITABLE)
     cdef void* mirror_address = NULL
     if mirror is not None:
         mirror_address = address_of(mirror, nbytes, PyBUF_WRITABLE)
-    cdef const void** addresses = <const void**>PyMem_Malloc(len(views) * sizeof(void*))
+    cdef bytearray storage = bytearray(len(views) * sizeof(void*))
+    cdef const void** addresses = <const void**><char*>storage
     cdef Py_ssize_t index
-    if addresses == NULL:
-        raise MemoryError()
-    try:
-        for index in range(len(views)):
-            addresses[index] = address_of(views[index], nbytes, PyBUF_SIMPLE)
-        reduce_inputs(op_code, dtype_code, target_address, mirror_address, addresses, len(views),
-                      count, divisor)
-    finally:
-        PyMem_Free(addresses)
+    for index in range(len(views)):
+        addresses[index] = address_of(views[index], nbytes, PyBUF_SIMPLE)
+    reduce_inputs(
+        op_code, dtype_code, target_address, mirror_address, addresses, len(views), count, divisor)
 
 
 cdef int position_of(name, tuple names, str kind) except -1:

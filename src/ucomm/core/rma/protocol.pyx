@@ -5,7 +5,7 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strncmp
 
 from ucomm.core.datatype.layout cimport contiguous_run
-from ucomm.core.datatype.reduction cimport CLONGDOUBLE, MEAN, UINT8, op_suits
+from ucomm.core.datatype.reduction cimport ITEMSIZES, MEAN, UINT8, op_suits
 from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, COPY_ANSWER, EVICT, EXCLUSIVE, GRANTED, KEEP, LOCK, LOCK_STATE, MESSAGE_BYTES,
@@ -21,10 +21,6 @@ from ucomm.core.transport.engine cimport (
     Peer, complete, is_pending, is_ready, signal_event)
 from ucomm.core.transport.route_costs cimport BY_RING, BY_SINGLE_COPY, choose_route, record_time
 from ucomm.core.transport.ucx_endpoint cimport can_register
-
-import numpy as np
-
-from ucomm.core.datatype.reduction import DTYPE_NAMES
 
 
 # The queue for the lock on one rank's memory in a window. That rank is the ``owner``.
@@ -365,18 +361,6 @@ cdef void cancel_accesses(RmaState* rma) noexcept nogil:
 
 
 # Carries out the RMA requests that arrive for a window. Callers hold the engine's lock.
-
-cdef int64_t[CLONGDOUBLE + 1] ITEMSIZES
-
-
-cdef int fill_itemsizes() except -1:
-    for code, name in enumerate(DTYPE_NAMES):
-        ITEMSIZES[code] = 2 if name == "bfloat16" else np.dtype(name).itemsize
-    return 0
-
-
-fill_itemsizes()
-
 
 cdef inline int64_t last_address(const Region* region) noexcept nogil:
     return region.address + max(region.view.descriptor.nbytes - 1, 0)
