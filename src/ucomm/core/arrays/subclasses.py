@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ucomm._util import caches
+from ucomm.core.arrays.host_arrays import loaded_type
 
 _ARRAY_TYPES = (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray"))
 _OPERATORS = ("add", "mul", "truediv", "and", "or", "xor")
@@ -25,9 +26,8 @@ _PLAIN_SUBCLASSES = frozenset(
 
 def _array_type(kind: type) -> type | None:
     for module, name in _ARRAY_TYPES:
-        base: type | None = getattr(sys.modules.get(module), name, None)
-        if base is not None and issubclass(kind, base):
-            return base
+        if issubclass(kind, base := loaded_type(module, name)):
+            return base[0]
     return None
 
 
@@ -59,8 +59,7 @@ def is_own_number(obj: object) -> bool:
 
 
 def is_masked(obj: object) -> bool:
-    masked = sys.modules.get("numpy.ma")
-    return masked is not None and isinstance(obj, masked.MaskedArray)
+    return isinstance(obj, loaded_type("numpy.ma", "MaskedArray"))
 
 
 def is_filled_in_place(leaf: object) -> bool:

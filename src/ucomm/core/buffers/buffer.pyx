@@ -508,11 +508,11 @@ cdef bint same_memory(const BufferView* first, Buffer first_owner, Buffer second
     cdef int skipped = whole.ndim - other.ndim
     cdef char* start = first.data
     cdef int axis
-    if first_owner.original is not None and whole.ndim and first_owner.view.descriptor.nbytes:
-        start = whole.data + whole.strides[0] * (
-            (first.data - first_owner.view.data) // first_owner.array.strides[0])
-    elif first_owner.original is not None:
+    if first_owner.original is not None:
         start = whole.data
+        if whole.ndim and first_owner.view.descriptor.nbytes:
+            start += whole.strides[0] * (
+                (first.data - first_owner.view.data) // first_owner.array.strides[0])
     if (start != other.data or first.descriptor.nbytes != second.view.descriptor.nbytes
             or not 0 <= skipped <= 1):
         return False
@@ -575,7 +575,7 @@ cdef str descriptor_text(const Descriptor* descriptor):
     return f"{dtype_text(descriptor.dtype)} of shape {text}, {descriptor.nbytes} bytes"
 
 
-# Tracks the CUDA stream and the device arrays of the call that this thread is parsing.
+# Scopes: the CUDA stream and the device arrays of the call that this thread is parsing
 #
 # Outside a scope, parsing a device array records an event on each of its streams, for the engine to
 # wait for. Within one it only lists the array, since a call that is ordered on a stream needs no

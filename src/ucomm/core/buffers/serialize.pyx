@@ -39,116 +39,6 @@ from ucomm.core.arrays import host_arrays, subclasses
 from ucomm.core.buffers import containers
 from ucomm.errors import ShapeMismatchError, TransportError, TypeMismatchError
 
-
-# Splits a received pickle into its out-of-band buffers, so that each keeps only its own memory.
-#
-# The pieces arrive in one allocation, which a single surviving array would otherwise keep whole.
-# Small pieces are copied out of it. Large ones stay in place, and when one is dropped its pages go
-# back to the system, unless all of them are dropped together.
-
-cnp.import_array()
-
-cdef enum:
-    PIECE_COPIED_BELOW = 16384
-    COPIED_SHARE = 16  # larger pieces are copied too, up to this fraction of the whole
-    # malloc reuses a smaller allocation, so releasing its pages would be waste
-    REUSED_BELOW = 33554432
-
-cdef size_t PAGE = sysconf(_SC_PAGESIZE)
-
-# The allocation that has last lost a piece, and the ranges of its dropped pieces. Their pages are
-# released only once it is clear that the rest is not being dropped too.
-cdef size_t latest = 0
-cdef list dropped = []
-
-
-cdef void release_pages(size_t start, size_t length) noexcept:
-    """Give the whole pages in a range back to the system."""
-    cdef size_t first = (start + PAGE - 1) // PAGE * PAGE
-    cdef size_t end = (start + length) // PAGE * PAGE
-    if first < end:
-        madvise(<void*>first, end - first, MADV_DONTNEED)
-
-
-@cython.final
-@cython.internal
-@cython.no_gc
-cdef class ReceivedMemory:
-    """Owns the received allocation, for as long as any piece lies in it."""
-
-    cdef cnp.ndarray memory
-
-    def __dealloc__(self):
-        if latest == <size_t><void*>self:
-            del dropped[:]
-
-
-@cython.final
-@cython.internal
-@cython.no_gc
-cdef class PieceOwner:
-    """The base object of an array that lies in the allocation. It releases that array's pages."""
-
-    cdef ReceivedMemory whole
-    cdef size_t start, length
-
-    def __dealloc__(self):
-        global latest
-        if cnp.PyArray_NBYTES(self.whole.memory) >= REUSED_BELOW:
-            release_pages(self.start, self.length)
-            return
-        if latest != <size_t><void*>self.whole:
-            while dropped:
-                release_pages(dropped.pop(), dropped.pop())
-            latest = <size_t><void*>self.whole
-        dropped.append(self.length)  # as integers, whose making starts no garbage collection
-        dropped.append(self.start)
-
-
-cdef cnp.ndarray view_piece(ReceivedMemory whole, char* data, cnp.npy_intp length):
-    cdef PieceOwner owner = PieceOwner.__new__(PieceOwner)
-    owner.whole, owner.start, owner.length = whole, <size_t>data, length
-    cdef cnp.ndarray piece = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, data)
-    cnp.set_array_base(piece, owner)
-    return piece
-
-
-cdef cnp.ndarray copy_piece(const char* data, cnp.npy_intp length):
-    cdef cnp.ndarray piece = cnp.PyArray_EMPTY(1, &length, cnp.NPY_UINT8, 0)
-    memcpy(piece.data, data, length)
-    return piece
-
-
-def split(cnp.ndarray memory not None, int64_t count):
-    """Return the ``count`` pieces in ``memory``, which has the format that ``serialize`` describes.
-
-    The pieces take the memory over, so nothing else may use it.
-    """
-    cdef ReceivedMemory whole = ReceivedMemory.__new__(ReceivedMemory)
-    cdef int64_t total = cnp.PyArray_NBYTES(memory)
-    cdef int64_t allowance = total // COPIED_SHARE
-    cdef int64_t offset = 8 * count
-    cdef int64_t index, length
-    cdef list pieces = []
-    whole.memory = memory
-    if not 0 < count <= total // 8:
-        raise ValueError(f"a pickle of {total} bytes cannot have {count} pieces")
-    for index in range(count):
-        memcpy(&length, memory.data + 8 * index, 8)
-        offset += -offset & (ALIGNMENT - 1)
-        if not 0 <= length <= total - offset:
-            raise ValueError(f"a piece of a pickle reaches past the end of its {total} bytes")
-        if length < PIECE_COPIED_BELOW or length <= allowance:
-            allowance -= length
-            pieces.append(copy_piece(memory.data + offset, length))
-        else:
-            pieces.append(view_piece(whole, memory.data + offset, length))
-        offset += length
-    return pieces
-
-
-# Payloads
-
 cnp.import_array()
 
 cdef enum:
@@ -166,16 +56,6 @@ cdef bytes FINAL_OPCODES = pickle.TUPLE2 + pickle.REDUCE + pickle.STOP
 cdef object pickling = None
 cdef object dumps = pickle.dumps, loads = pickle.loads
 cdef tuple PLAIN_TYPES = (np.ndarray, bytes, bytearray, np.memmap, stdlib_array.array)
-
-
-@cython.final
-cdef class MessageMemory:
-    """Frees memory that the engine has allocated for a message, as an array's base object."""
-
-    cdef char* memory
-
-    def __dealloc__(self):
-        deallocate(self.memory)
 
 
 cdef inline int64_t padding_after(int64_t offset) noexcept:
@@ -290,11 +170,8 @@ cdef int gather_pieces(Buffer payload, list pieces) except -1:
         *sizes)
     pieces = [np.frombuffer(opening, np.uint8), *pieces]
     cdef Py_ssize_t blocks = 2 * len(pieces) + 1
-    cdef MessageMemory scratch = MessageMemory.__new__(MessageMemory)
-    scratch.memory = allocate(2 * blocks * sizeof(int64_t))
-    if scratch.memory == NULL:
-        raise MemoryError()
-    cdef int64_t* addresses = <int64_t*>scratch.memory
+    cdef bytes table = PyBytes_FromStringAndSize(NULL, 2 * blocks * sizeof(int64_t))
+    cdef int64_t* addresses = <int64_t*><char*>table
     cdef int64_t* lengths = addresses + blocks
     cdef list children = [None] * blocks
     cdef Py_ssize_t block
@@ -348,6 +225,117 @@ cdef Buffer fuse(list owners):
     return fused
 
 
+# The pieces of a received pickle: its out-of-band buffers, of which each keeps only its own memory
+#
+# The pieces arrive in one allocation, which a single surviving array would otherwise keep whole.
+# Small pieces are copied out of it. Large ones stay in place, and when one is dropped its pages go
+# back to the system, unless all of them are dropped together.
+
+cdef enum:
+    PIECE_COPIED_BELOW = 16384
+    COPIED_SHARE = 16  # larger pieces are copied too, up to this fraction of the whole
+    # malloc reuses a smaller allocation, so releasing its pages would be waste
+    REUSED_BELOW = 33554432
+
+cdef size_t PAGE = sysconf(_SC_PAGESIZE)
+
+# The allocation that has last lost a piece, and the ranges of its dropped pieces. Their pages are
+# released only once it is clear that the rest is not being dropped too.
+cdef size_t latest = 0
+cdef list dropped = []
+
+
+cdef void release_pages(size_t start, size_t length) noexcept:
+    """Give the whole pages in a range back to the system."""
+    cdef size_t first = (start + PAGE - 1) // PAGE * PAGE
+    cdef size_t end = (start + length) // PAGE * PAGE
+    if first < end:
+        madvise(<void*>first, end - first, MADV_DONTNEED)
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class ReceivedMemory:
+    """Owns the received allocation, for as long as any piece lies in it."""
+
+    cdef cnp.ndarray memory
+
+    def __dealloc__(self):
+        if latest == <size_t><void*>self:
+            del dropped[:]
+
+
+@cython.final
+@cython.internal
+@cython.no_gc
+cdef class PieceOwner:
+    """The base object of an array that lies in the allocation. It releases that array's pages."""
+
+    cdef ReceivedMemory whole
+    cdef size_t start, length
+
+    def __dealloc__(self):
+        global latest
+        if cnp.PyArray_NBYTES(self.whole.memory) >= REUSED_BELOW:
+            release_pages(self.start, self.length)
+            return
+        if latest != <size_t><void*>self.whole:
+            while dropped:
+                release_pages(dropped.pop(), dropped.pop())
+            latest = <size_t><void*>self.whole
+        dropped.append(self.length)  # as integers, whose making starts no garbage collection
+        dropped.append(self.start)
+
+
+cdef cnp.ndarray view_piece(ReceivedMemory whole, char* data, cnp.npy_intp length):
+    cdef PieceOwner owner = PieceOwner.__new__(PieceOwner)
+    owner.whole, owner.start, owner.length = whole, <size_t>data, length
+    cdef cnp.ndarray piece = cnp.PyArray_SimpleNewFromData(1, &length, cnp.NPY_UINT8, data)
+    cnp.set_array_base(piece, owner)
+    return piece
+
+
+cdef cnp.ndarray copy_piece(const char* data, cnp.npy_intp length):
+    cdef cnp.ndarray piece = cnp.PyArray_EMPTY(1, &length, cnp.NPY_UINT8, 0)
+    memcpy(piece.data, data, length)
+    return piece
+
+
+cdef list split(cnp.ndarray memory, int64_t count):
+    """Return the ``count`` pieces in ``memory``, which starts with their table of lengths.
+
+    The pieces take the memory over, so nothing else may use it.
+    """
+    cdef ReceivedMemory whole = ReceivedMemory.__new__(ReceivedMemory)
+    cdef int64_t total = cnp.PyArray_NBYTES(memory)
+    cdef int64_t allowance = total // COPIED_SHARE
+    cdef int64_t offset = 8 * count
+    cdef int64_t index, length
+    cdef list pieces = []
+    whole.memory = memory
+    if not 0 < count <= total // 8:
+        raise ValueError(f"a pickle of {total} bytes cannot have {count} pieces")
+    for index in range(count):
+        memcpy(&length, memory.data + 8 * index, 8)
+        offset += padding_after(offset)
+        if not 0 <= length <= total - offset:
+            raise ValueError(f"a piece of a pickle reaches past the end of its {total} bytes")
+        if length < PIECE_COPIED_BELOW or length <= allowance:
+            allowance -= length
+            pieces.append(copy_piece(memory.data + offset, length))
+        else:
+            pieces.append(view_piece(whole, memory.data + offset, length))
+        offset += length
+    return pieces
+
+
+def unpickle_pieces(int64_t count, data):
+    """Unpickle a payload with out-of-band buffers. Payloads name this function; see above."""
+    pieces = split(np.frombuffer(data, np.uint8), count)
+    return loads(pieces[0], buffers=pieces[1:])
+
+
 # Receiving
 
 @cython.final
@@ -390,6 +378,16 @@ cdef Arrival arrival_of(BufferView* view):
     cdef Arrival arrival = Arrival.__new__(Arrival)
     arrival.view = view
     return arrival
+
+
+@cython.final
+cdef class MessageMemory:
+    """Frees memory that the engine has allocated for a message, as an array's base object."""
+
+    cdef char* memory
+
+    def __dealloc__(self):
+        deallocate(self.memory)
 
 
 cdef cnp.ndarray adopt(Arrival arrival, int ndim, const int64_t* shape, int numpy_type):
@@ -454,8 +452,8 @@ cdef object rebuild(Arrival arrival, destination):
     return present_array(array, descriptor)
 
 
-cdef Arrival load(BufferView* view, destination, out):
-    """Return an ``Arrival`` with the received object.
+cdef Arrival take_to_fill(BufferView* view, destination, out):
+    """Return an ``Arrival`` with the received object. ``fill`` releases the view's memory.
 
     If device arrays cannot be allocated, host arrays will do, provided that ``out`` has a place to
     copy each of them to.
@@ -477,29 +475,26 @@ cdef object take_payload(BufferView* view, destination):
 
     After an interrupt the data is still there.
     """
-    payload = load(view, destination, None).value
+    payload = take_to_fill(view, destination, None).value
     release_view(view)
     return payload
 
 
 cdef object copy_payload(BufferView* view, destination):
     """As ``take_payload``, but keep the data. Only device data is shared with the result."""
-    cdef Arrival arrival = load(view, destination, None)
+    cdef Arrival arrival = take_to_fill(view, destination, None)
     arrival.put_back()
     return arrival.value
 
 
 cdef object take_for_host(BufferView* view, destination):
     """As ``take_payload``, but with host arrays if device arrays cannot be allocated."""
-    payload = load(view, destination, ()).value
+    payload = take_to_fill(view, destination, ()).value
     release_view(view)
     return payload
 
 
-cdef Arrival take_to_fill(BufferView* view, destination, out):
-    """As ``take_payload``, but return an ``Arrival``, which must go straight to ``fill``."""
-    return load(view, destination, out)
-
+# Filling ``out``
 
 cdef list leaves_of(tree, str name, int depth=0):
     """Return ``(name, item)`` for each item of nested lists, tuples and dicts.
@@ -533,12 +528,6 @@ cdef Buffer stream_dependency_of(tree):
         return None
     buffers = [as_buffer(leaf) for _, leaf in leaves_of(tree, None) if is_device_leaf(leaf)]
     return cuda_backend().fuse(buffers) if buffers else None
-
-
-def unpickle_pieces(int64_t count, data):
-    """Unpickle a payload with out-of-band buffers. Payloads name this function; see above."""
-    pieces = split(np.frombuffer(data, np.uint8), count)
-    return loads(pieces[0], buffers=pieces[1:])
 
 
 cdef Buffer as_target(out, str name):
@@ -676,13 +665,11 @@ cdef Py_ssize_t rows_filled(
 cdef object fill_container(out, value, str call, str name):
     """Fill a list, tuple or dict item by item. A tuple whose items change is made anew."""
     cdef bint keyed = isinstance(out, dict)
-    if not isinstance(value, dict if keyed else (list, tuple)):
-        raise TypeMismatchError(
-            f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
     cdef bint has_plain_type = type(out) is dict or type(out) is list or type(out) is tuple
     cdef bint is_one_value = not has_plain_type and (
         containers.has_arithmetic(type(out)) and containers.has_arithmetic(type(value)))
-    if is_one_value and type(out).__name__ != type(value).__name__:
+    if not isinstance(value, dict if keyed else (list, tuple)) or (
+            is_one_value and type(out).__name__ != type(value).__name__):
         raise TypeMismatchError(
             f"{call}: the data is a {type(value).__name__}, but {name} is a {type(out).__name__}")
     whole = value
