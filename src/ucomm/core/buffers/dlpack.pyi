@@ -1,8 +1,5 @@
-from typing import Any, final
+from typing import Any
 
 from numpy.typing import NDArray
-
-@final
-class ImportedTensor: ...
 
 def borrow_capsule(capsule: object, exporter: object) -> tuple[NDArray[Any], bool]: ...

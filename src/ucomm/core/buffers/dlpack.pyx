@@ -62,6 +62,7 @@ cdef dict NUMPY_TYPES = {
 
 
 @cython.final
+@cython.internal
 cdef class ImportedTensor:
     """A consumed DLPack tensor, which keeps the exporter's memory until the view is gone."""
 

@@ -10,24 +10,51 @@ from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, COPY_ANSWER, EVICT, EXCLUSIVE, GRANTED, KEEP, LOCK, LOCK_STATE, MESSAGE_BYTES,
     ORPHANED, REPLACE, SINGLE_COPY, SWAP_IF, UNCHOSEN, UNDECIDED, UNLOCK, Access, Iov, LockRequest,
-    Locks, Region, RmaHeader, RmaState, Target, Timing, can_send_from, combine, is_answered,
-    keep_advancing, origin_view, queue_of, read_any, send_from, send_message)
+    Locks, Region, RmaHeader, RmaState, Target, Timing, combine, keep_advancing, origin_view,
+    queue_of, read_any)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport now
-from ucomm.core.transport.dispatch cimport read_from_peer
+from ucomm.core.transport.dispatch cimport post_context_message, post_control, read_from_peer
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DISAGREED, DOES_NOT_FIT, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PENDING,
     Peer, complete, is_pending, is_ready, signal_event)
+from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 from ucomm.core.transport.route_costs cimport BY_RING, BY_SINGLE_COPY, choose_route, record_time
 from ucomm.core.transport.ucx_endpoint cimport can_register
+
+
+cdef inline bint is_answered(int kind) noexcept nogil:
+    return kind == ACCESS or kind == UNLOCK
+
+
+cdef inline void send_message(
+        RmaState* rma, int rank, RmaHeader* header, size_t length) noexcept nogil:
+    cdef Peer* peer = rma.targets[rank].peer
+    header.rank = rma.rank
+    if rank == rma.rank:
+        rma.listener.notify(rma, peer, <const char*>header, length)
+    else:
+        post_control(peer, CONTEXT_MESSAGE, rma.listener.entry.key.context, header, length)
+
+
+cdef inline bint can_send_from(
+        const RmaState* rma, int rank, const BufferView* view) noexcept nogil:
+    return rank != rma.rank and view.mem_info == NULL
+
+
+cdef inline void send_from(RmaState* rma, int rank, RmaHeader* header, size_t length,
+                           const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
+    """Send a message whose data the transport itself takes from a view, which saves a copy."""
+    header.rank = rma.rank
+    post_context_message(rma.targets[rank].peer, rma.listener.entry.key.context, <char*>header,
+                         length, view, offset, nbytes)
 
 
 # The queue for the lock on one rank's memory in a window. That rank is the ``owner``.
 #
 # Requests are granted in order of arrival, shared ones together. Callers hold the engine's lock,
 # and in a direct window the spinlock.
-
 
 cdef void send_lock_state(
         RmaState* rma, const LockRequest* request, int owner, int rank, int state) noexcept nogil:
@@ -84,7 +111,7 @@ cdef void evict(RmaState* rma, Locks* locks, int owner, int rank, int gone) noex
         send_lock_state(rma, &queue[rank], owner, rank, ORPHANED - gone)
 
 
-# The origin's side of a window: sends RMA requests, and handles their answers.
+# The origin's side: sends RMA requests, and handles their answers.
 #
 # Accesses to one target go out in order, in chunks, with a bounded amount unanswered. A large put
 # or get between two runs of host memory waits until all before it are answered. It then goes by
@@ -360,7 +387,7 @@ cdef void cancel_accesses(RmaState* rma) noexcept nogil:
         detach(&target.busy)
 
 
-# Carries out the RMA requests that arrive for a window. Callers hold the engine's lock.
+# The target's side: carries out the RMA requests that arrive. Callers hold the engine's lock.
 
 cdef inline int64_t last_address(const Region* region) noexcept nogil:
     return region.address + max(region.view.descriptor.nbytes - 1, 0)

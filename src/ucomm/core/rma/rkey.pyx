@@ -6,7 +6,7 @@ A process has a worker of its own for this, and another one for each set of tran
 cimport cython
 from cpython.number cimport PyNumber_Index
 from cpython.ref cimport Py_DECREF, Py_INCREF
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
@@ -17,8 +17,8 @@ from ucomm.core.sys.list cimport (
     remove_entry)
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DOES_NOT_FIT, DONE, PEER_FAILED, Engine, Mapping, ProgressHook, complete, lock, unlock,
-    unlock_after_change)
+    DOES_NOT_FIT, DONE, PEER_FAILED, Completion, Engine, Mapping, ProgressHook, complete, lock,
+    unlock, unlock_after_change)
 from ucomm.core.transport.fifo_repair cimport repair_without_peers
 from ucomm.core.transport.ucx_endpoint cimport (
     set_unchecked_handler, start_catching_log, stop_catching_log)
@@ -65,6 +65,54 @@ cdef enum:
     CHUNK_BYTES = 32768  # with its header, it fits one of UCX's shared-memory buffers
     CHUNK_COST = 512  # counted for each chunk, beside its data
     MAX_UNANSWERED = 1048576  # the most unanswered cost on one endpoint
+
+# Identifies a MemoryHandle. It is random, so knowing it is also the permission to access it.
+cdef struct HandleId:
+    uint64_t high
+    int64_t low
+
+# The memory that a MemoryHandle exposes.
+cdef struct ExposedMemory:
+    Entry entry  # in the engine's table of control handlers, until it is revoked
+    char* data
+    int64_t nbytes
+
+# The header of one chunk of a put or get, and of its answer.
+cdef struct RkeyHeader:
+    HandleId handle
+    int64_t serial  # of the put or get
+    int64_t start  # in the handle's memory
+    int64_t length
+    uint64_t remote  # the origin's number for its endpoint
+    int32_t writes  # it is a put
+    int32_t refused  # in an answer: the handle is closed, or the range invalid
+
+# One put or get. Its outcome is `DOES_NOT_FIT` if the owner refuses it.
+cdef struct RkeyAccess:
+    Completion operation
+    ListNode link  # in its endpoint's `unsent` or `unanswered`
+    HandleId handle
+    char* data  # the local buffer
+    int64_t start  # the offset in the handle's memory
+    int64_t nbytes
+    bint writes
+    bint refused
+    int64_t serial
+    int64_t sent  # bytes whose chunks have been sent
+    int64_t answered  # bytes whose chunks have been answered
+
+# An endpoint to the worker of one owner, with its pending puts and gets.
+cdef struct RkeyEndpoint:
+    ProgressHook hook
+    Mapping mapping  # has the engine close it before the worker is destroyed
+    Entry entry  # by which answers find it
+    Engine* engine
+    ucp.ucp_ep_h endpoint
+    bint broken
+    ListNode unsent  # accesses with chunks still to send
+    ListNode unanswered  # those that only wait for answers
+    int64_t unanswered_cost  # the cost of the chunks that the owner has yet to answer
+    int64_t serials  # the last serial number used
 
 
 cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept nogil:
@@ -120,19 +168,6 @@ cdef inline void* listener_at(Engine* engine, Key key) noexcept nogil:
 
 
 # The owner's side
-
-cdef void start_serving(Engine* engine, ExposedMemory* exposed, HandleId handle) noexcept nogil:
-    """Accept puts and gets to this memory under the handle's id."""
-    exposed.entry.key = Key(handle.high, handle.low, A_HANDLE)
-    exposed.entry.owner = exposed
-    add_entry(&engine.control_handlers, &exposed.entry)
-
-
-cdef void stop_serving(Engine* engine, ExposedMemory* exposed) noexcept nogil:
-    """Stop serving the memory. Nothing reads or writes it after this."""
-    if exposed.entry.link.next != NULL:
-        remove_entry(&engine.control_handlers, &exposed.entry)
-
 
 cdef ucp.ucs_status_t on_access(
         void* engine, const void* header, size_t header_length, void* data, size_t length,
@@ -391,6 +426,8 @@ cdef class MemoryHandle:
         self.network = network
         self.worker = own_worker(network)
         self.identity.high, self.identity.low = struct.unpack("Qq", os.urandom(16))
+        self.exposed.entry.key = Key(self.identity.high, self.identity.low, A_HANDLE)
+        self.exposed.entry.owner = &self.exposed
         self.exposed.data, self.exposed.nbytes = buffer.view.data, self.nbytes
         self.buffer = buffer
 
@@ -406,7 +443,7 @@ cdef class MemoryHandle:
             self.published = True
             Py_INCREF(self)  # the engine points at it
             lock(self.worker.engine)
-            start_serving(self.worker.engine, &self.exposed, self.identity)
+            add_entry(&self.worker.engine.control_handlers, &self.exposed.entry)
             unlock(self.worker.engine)
         keep_serving(self.worker)
         head = HEAD.pack(b"", 0, self.network, self.nbytes, self.identity.high, self.identity.low,
@@ -419,7 +456,7 @@ cdef class MemoryHandle:
         if self.published:
             self.published = False
             lock(self.worker.engine)
-            stop_serving(self.worker.engine, &self.exposed)
+            remove_entry(&self.worker.engine.control_handlers, &self.exposed.entry)
             unlock(self.worker.engine)
             Py_DECREF(self)
             increment_version(self.buffer.source)
@@ -433,6 +470,7 @@ cdef class MemoryHandle:
 
 
 @cython.final
+@cython.internal
 @cython.no_gc_clear
 cdef class RkeyConnection:
     """The endpoint to one owner. All its keys share it, since each costs the owner an endpoint."""
@@ -518,6 +556,7 @@ cdef class RemoteKey:
 
 
 @cython.final
+@cython.internal
 @cython.no_gc_clear
 cdef class RkeyRequest(Request):
     """The request of one put or get."""

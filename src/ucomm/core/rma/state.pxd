@@ -14,9 +14,7 @@ from ucomm.core.datatype.view cimport BufferView, download_view, pack_view
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.rma.ucx_rma cimport RemoteMemory, Rma
 from ucomm.core.sys.list cimport ListNode, insert_before
-from ucomm.core.transport.dispatch cimport post_context_message, post_control
 from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
-from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 from ucomm.core.transport.route_costs cimport RouteCosts
 
 
@@ -186,36 +184,9 @@ cdef inline const BufferView* origin_view(const RmaArgs* args) noexcept nogil:
     return &args.result if args.fetches else &args.source
 
 
-cdef inline bint is_answered(int kind) noexcept nogil:
-    return kind == ACCESS or kind == UNLOCK
-
-
 cdef inline void keep_advancing(RmaState* rma) noexcept nogil:
     if rma.hook.link.next == NULL:
         insert_before(&rma.engine.hooks, &rma.hook.link)
-
-
-cdef inline void send_message(
-        RmaState* rma, int rank, RmaHeader* header, size_t length) noexcept nogil:
-    cdef Peer* peer = rma.targets[rank].peer
-    header.rank = rma.rank
-    if rank == rma.rank:
-        rma.listener.notify(rma, peer, <const char*>header, length)
-    else:
-        post_control(peer, CONTEXT_MESSAGE, rma.listener.entry.key.context, header, length)
-
-
-cdef inline bint can_send_from(
-        const RmaState* rma, int rank, const BufferView* view) noexcept nogil:
-    return rank != rma.rank and view.mem_info == NULL
-
-
-cdef inline void send_from(RmaState* rma, int rank, RmaHeader* header, size_t length,
-                           const BufferView* view, int64_t offset, int64_t nbytes) noexcept nogil:
-    """Send a message whose data the transport itself takes from a view, which saves a copy."""
-    header.rank = rma.rank
-    post_context_message(rma.targets[rank].peer, rma.listener.entry.key.context, <char*>header,
-                         length, view, offset, nbytes)
 
 
 cdef inline bint read_any(

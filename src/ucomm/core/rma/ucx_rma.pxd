@@ -1,15 +1,8 @@
-cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.core.transport.engine cimport Completion, Engine, Mapping
-from ucomm.core.ucx.ucp cimport ucp_ep_h, ucp_mem_h, ucp_rkey_h
-from ucomm.core.worker.worker cimport Worker
+from ucomm.core.ucx.ucp cimport ucp_ep_h, ucp_rkey_h
 
-
-cdef struct Registered:
-    Mapping mapping
-    Engine* engine
-    ucp_mem_h memory
 
 cdef struct RemoteMemory:
     Mapping mapping
@@ -22,13 +15,6 @@ cdef struct Rma:  # one put or get of UCX's
     int requests
     bint failed
     bint orphaned
-
-
-@cython.final
-cdef class Registration:
-    cdef Registered state
-    cdef Worker worker
-    cdef readonly bytes packed
 
 
 cdef bint open_remote(

@@ -18,6 +18,12 @@ from ucomm.core.ucx.ucp cimport ucp_ep_h
 from ucomm.core.worker.worker cimport Worker, require_open
 
 
+cdef struct Registered:
+    Mapping mapping
+    Engine* engine
+    ucp.ucp_mem_h memory
+
+
 cdef void unregister(Mapping* mapping) noexcept nogil:
     ucp.ucp_mem_unmap((<Registered*>mapping).engine.context, (<Registered*>mapping).memory)
     detach(&mapping.link)
@@ -29,6 +35,10 @@ cdef class Registration:
 
     A peer needs the remote key in ``packed``, which is empty if the worker has no RMA.
     """
+
+    cdef Registered state
+    cdef Worker worker
+    cdef readonly bytes packed
 
     def __init__(self, Worker worker, size_t address, size_t nbytes):
         cdef Engine* engine = worker.engine

@@ -31,7 +31,7 @@ from ucomm.core.worker.worker cimport Worker
 from ucomm.core.arrays.version_counters import increment_version, tensor_of
 
 
-# Owns a rank's state in a window, and passes arriving messages to its origin or target side.
+# Arriving messages, which go to the window's origin or target side
 
 cdef struct DeferredRequest:  # a request that cannot be answered yet. Its body follows.
     ListNode link
@@ -100,6 +100,8 @@ cdef bint advance_window(ProgressHook* hook) noexcept nogil:
         detach(&hook.link)
     return moved
 
+
+# The exposed memory
 
 cdef void keep_region(void* region) noexcept nogil:
     pass  # its attachment owns it

@@ -1,4 +1,4 @@
-from typing import Any, final
+from typing import Any
 
 from typing_extensions import TypeVar, disjoint_base
 
@@ -8,6 +8,3 @@ _Result_co = TypeVar("_Result_co", covariant=True, default=Any)
 
 @disjoint_base
 class StreamRequest(Request[_Result_co]): ...
-
-@final
-class Enqueued(Request): ...

@@ -36,8 +36,7 @@ cdef void poll_for_credit(Peer* peer, int64_t nbytes) noexcept nogil:
             break
 
 
-# Requests that a CUDA stream can wait for in place of the host.
-
+# Requests that a CUDA stream can wait for in place of the host
 
 cdef class StreamRequest(Request):
     """A request whose work on the GPU a CUDA stream can wait for.
@@ -84,6 +83,7 @@ cdef class StreamRequest(Request):
 
 
 @cython.final
+@cython.internal
 cdef class Enqueued(Request):
     """The condition that a request has finished, or has only a GPU left to wait for."""
 

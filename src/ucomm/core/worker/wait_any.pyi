@@ -1,16 +1,10 @@
 from collections.abc import Iterable
-from typing import TypeVar, final
+from typing import TypeVar
 
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.worker import Worker
 
 _T = TypeVar("_T")
-
-@final
-class AnyOf(Request): ...
-
-@final
-class PipelinesIdle(Request): ...
 
 def wait_all(requests: Iterable[Request[_T]], timeout: float | None = None) -> list[_T]: ...
 def wait_any(requests: Iterable[Request[_T]], timeout: float | None = None) -> tuple[int, _T]: ...

@@ -79,6 +79,7 @@ def await_any(list requests, double deadline):
 
 
 @cython.final
+@cython.internal
 cdef class AnyOf(Request):
     """The condition that one of several requests has finished."""
 
@@ -144,6 +145,7 @@ cdef class AnyOf(Request):
 
 
 @cython.final
+@cython.internal
 cdef class PipelinesIdle(Request):
     """The condition that no pipelined device message is left."""
 

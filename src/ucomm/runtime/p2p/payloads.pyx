@@ -142,20 +142,6 @@ cdef object copy_if_overlapping(MessageArgs* send, const MessageArgs* receive):
     return copy
 
 
-cdef inline Scope open_scope(Team team, stream, double deadline, str call):
-    """Return the scope to parse a call with a CUDA stream in; None for a call without."""
-    return None if stream is None else open_stream_scope(team, stream, deadline != NO_WAIT, call)
-
-
-cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
-    global gpu_messages
-    cdef Scope scope = new_scope(stream, blocking)
-    if gpu_messages is None:
-        from ucomm.core.cuda import messages as gpu_messages
-    gpu_messages.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
-    return scope
-
-
 # Results
 
 cdef inline int fill_status(Status status, const MessageTask* task) except -1:
@@ -375,7 +361,20 @@ cdef Status probe_payload(Team team, source, tag, bint block, double deadline):
     return probe(pattern, block, deadline, 0)
 
 
-# Starts the sends and receives that are given a CUDA stream.
+# Calls with a CUDA stream
+
+cdef inline Scope open_scope(Team team, stream, double deadline, str call):
+    """Return the scope to parse a call with a CUDA stream in; None for a call without."""
+    return None if stream is None else open_stream_scope(team, stream, deadline != NO_WAIT, call)
+
+
+cdef Scope open_stream_scope(Team team, stream, bint blocking, str call):
+    global gpu_messages
+    cdef Scope scope = new_scope(stream, blocking)
+    if gpu_messages is None:
+        from ucomm.core.cuda import messages as gpu_messages
+    gpu_messages.check_stream(scope.stream, team.outstanding, call, team.queue.rank)
+    return scope
 
 
 @cython.final

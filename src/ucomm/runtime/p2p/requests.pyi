@@ -3,7 +3,6 @@ from typing import Any, Never, final
 from typing_extensions import disjoint_base
 
 from ucomm.core.worker.message_task import StreamRequest
-from ucomm.core.worker.request import Request
 
 # The fields are None until a receive fills them. `| Any` spares callers a check for that.
 @final
@@ -27,6 +26,3 @@ class RecvRequest(MessageRequest): ...
 
 @final
 class SendRecvRequest(StreamRequest): ...
-
-@final
-class ProbeRequest(Request): ...

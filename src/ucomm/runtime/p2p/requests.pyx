@@ -435,6 +435,7 @@ cdef inline object step_result(MessageRequest step, size_t stream):
 
 
 @cython.final
+@cython.internal
 cdef class ProbeRequest(Request):
     """The condition that a message waits which a receive would match. That is never posted."""
 

@@ -1,13 +1,6 @@
-from typing import Any, final
+from typing import Any
 
-from ucomm.core.worker.request import Request
 from ucomm.runtime.rma.window import WindowState
-
-@final
-class FlushWait(Request): ...
-
-@final
-class LockWait(Request): ...
 
 def flush(state: WindowState, call: str, rank: int, deadline: float) -> int: ...
 def lock_all(state: WindowState, deadline: float) -> int: ...

@@ -43,6 +43,7 @@ cdef int await_condition(Request condition, double deadline) except -1:
 
 
 @cython.final
+@cython.internal
 cdef class FlushWait(Request):
     """A wait for the accesses so far. Those that other threads start meanwhile do not count."""
 
@@ -123,6 +124,7 @@ cdef int update_lock_queue(
 
 
 @cython.final
+@cython.internal
 cdef class LockWait(Request):
     """A wait for the lock on a rank's window."""
 

@@ -27,13 +27,11 @@ from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.errors import Error
 
-
-# A window's state, which both APIs share, and the collective that frees it.
-
 cdef str FREED = "freed"  # a key on the window's own communicator
 
 
 @cython.final
+@cython.internal
 cdef class FreeRequest(Request):
     """Closes a window's memory once no rank can be in an access.
 
@@ -141,12 +139,11 @@ cdef class WindowState:
         return 0
 
 
-# Carries out an access to a window, for both APIs.
+# Accesses
 #
 # An API checks its arguments, describes the access in an ``RmaArgs`` on its stack, and calls
 # ``complete_at_once``. Only if that cannot finish the access, or if the program wants a request,
 # does it allocate one and ``start`` it.
-
 
 cdef void release_nothing(request) noexcept:
     pass
