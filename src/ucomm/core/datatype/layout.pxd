@@ -51,27 +51,29 @@ cdef Layout block_layout(
     Py_ssize_t count, const int64_t* displacements, const int64_t* lengths, list children
 )
 
-# Below, a NULL node means contiguous memory, and offsets count packed bytes. The caller keeps
+# The rest point to the routines in kernels/, which only this module links.
+#
+# For all, a NULL node means contiguous memory, and offsets count packed bytes. The caller keeps
 # within the layout's `nbytes`, and keeps source and target apart. Where a target layout names
 # a byte twice, either value may end up there.
-cdef void pack(
+cdef void (*pack)(
     char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
 ) noexcept nogil
 
 # Pack into shared memory that another core has read before, and will read next. Non-temporal
 # stores are twice as fast if the two cores share no cache, and otherwise half as fast. Ranks and
 # virtual cores move, so a few KiB of every MiB are timed both ways, and the tuner keeps the result.
-cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
-                        int64_t offset, int64_t nbytes) noexcept nogil
+cdef void (*pack_for_peer)(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
+                           int64_t offset, int64_t nbytes) noexcept nogil
 
 # Copy with non-temporal stores, which bypass the cache, and then fence.
-cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil
+cdef void (*stream_copy)(char* target, const char* source, int64_t nbytes) noexcept nogil
 
-cdef void unpack(
+cdef void (*unpack)(
     char* base, const Node* node, int64_t offset, const char* packed, int64_t nbytes
 ) noexcept nogil
 
-cdef void copy_between(
+cdef void (*copy_between)(
     char* target_base, const Node* target,
     const char* source_base, const Node* source,
     int64_t nbytes,
@@ -79,6 +81,6 @@ cdef void copy_between(
 
 # Return the address of a packed offset, and set `length` to the contiguous bytes from there. That
 # is 0 at the end of the layout, and INT64_MAX - offset for a NULL node, which has no end.
-cdef char* contiguous_run(
+cdef char* (*contiguous_run)(
     char* base, const Node* node, int64_t offset, int64_t* length
 ) noexcept nogil

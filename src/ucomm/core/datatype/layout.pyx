@@ -113,6 +113,13 @@ cdef class Layout:
 
 # ---- For other compiled modules ----
 
+pack = ucomm_pack
+pack_for_peer = ucomm_pack_for_peer
+stream_copy = ucomm_stream_copy
+unpack = ucomm_unpack
+copy_between = ucomm_copy_between
+contiguous_run = ucomm_contiguous_run
+
 
 cdef Layout strided_layout(
     int ndim, const int64_t* shape, const int64_t* strides, int64_t itemsize
@@ -142,41 +149,6 @@ cdef Layout block_layout(
         else:
             trees[index] = (<Layout?>borrowed[index]).tree
     return adopt(ucomm_build_blocks(count, displacements, lengths, trees), borrowed)
-
-
-cdef void pack(
-    char* packed, const char* base, const Node* node, int64_t offset, int64_t nbytes
-) noexcept nogil:
-    ucomm_pack(packed, base, node, offset, nbytes)
-
-
-cdef void pack_for_peer(CopyTuner* copy_tuner, char* packed, const char* base, const Node* node,
-                        int64_t offset, int64_t nbytes) noexcept nogil:
-    ucomm_pack_for_peer(copy_tuner, packed, base, node, offset, nbytes)
-
-
-cdef void stream_copy(char* target, const char* source, int64_t nbytes) noexcept nogil:
-    ucomm_stream_copy(target, source, nbytes)
-
-
-cdef void unpack(
-    char* base, const Node* node, int64_t offset, const char* packed, int64_t nbytes
-) noexcept nogil:
-    ucomm_unpack(base, node, offset, packed, nbytes)
-
-
-cdef void copy_between(
-    char* target_base, const Node* target,
-    const char* source_base, const Node* source,
-    int64_t nbytes,
-) noexcept nogil:
-    ucomm_copy_between(target_base, target, source_base, source, nbytes)
-
-
-cdef char* contiguous_run(
-    char* base, const Node* node, int64_t offset, int64_t* length
-) noexcept nogil:
-    return ucomm_contiguous_run(base, node, offset, length)
 
 
 # ---- Constructors ----

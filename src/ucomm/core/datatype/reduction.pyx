@@ -31,22 +31,10 @@ OP_NAMES = ("sum", "prod", "min", "max", "mean", "land", "lor", "lxor", "band", 
 ucomm_use_variant(0)
 ITEMSIZES[:] = [ucomm_itemsize(code) for code in range(len(DTYPE_NAMES))]
 
-
-cdef bint op_suits(int op, int dtype) noexcept nogil:
-    return ucomm_op_suits(op, dtype)
-
-
-cdef void reduce_inputs(int op, int dtype, void* target, void* mirror, const void** sources,
-                        int source_count, int64_t count, int64_t divisor) noexcept nogil:
-    ucomm_reduce(op, dtype, target, mirror, sources, source_count, count, divisor)
-
-
-cdef void widen_items(int dtype, void* target, const void* source, int64_t count) noexcept nogil:
-    ucomm_widen(dtype, target, source, count)
-
-
-cdef void narrow_items(int dtype, void* target, const void* source, int64_t count) noexcept nogil:
-    ucomm_narrow(dtype, target, source, count)
+op_suits = ucomm_op_suits
+reduce_inputs = ucomm_reduce
+widen_items = ucomm_widen
+narrow_items = ucomm_narrow
 
 
 def variants():

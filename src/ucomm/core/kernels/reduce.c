@@ -60,7 +60,7 @@ void ucomm_use_variant(int index)
     atomic_store(&active, usable_variant(index));
 }
 
-bool ucomm_op_suits(int op, int dtype)
+int ucomm_op_suits(int op, int dtype)
 {
     return op >= 0 && op < UCOMM_OP_COUNT && dtype >= 0 && dtype < UCOMM_DTYPE_COUNT &&
            ucomm_scalar.kernels[dtype][op];

@@ -24,7 +24,7 @@ enum {
 
 #pragma GCC visibility push(hidden)
 
-bool ucomm_op_suits(int op, int dtype);
+int ucomm_op_suits(int op, int dtype); /* not bool, since Cython calls it as returning int */
 int64_t ucomm_itemsize(int dtype);
 void ucomm_reduce(int op, int dtype, void *target, void *mirror, const void **sources,
                 int source_count, int64_t count, int64_t divisor);
