@@ -4,13 +4,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 @final
-class Export:
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def __cuda_array_interface__(self) -> dict[str, Any]: ...
-
-@final
 class BufferRegion:
     def __init__(self, obj: Any = None) -> None: ...
     def alloc_host(self, nbytes: SupportsIndex) -> None: ...

@@ -28,6 +28,7 @@ cdef object BYTE = np.dtype(np.uint8)
 
 
 @cython.final
+@cython.internal
 cdef class Export:
     """One export of a region's memory, which cannot be freed while this lives.
 
