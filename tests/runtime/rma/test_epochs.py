@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import os
 import signal
-import sys
 import threading
 import time
 from pathlib import Path
@@ -205,6 +204,8 @@ def test_a_flush_does_not_wait_for_what_another_thread_starts_later(comm):
 
 @on_windows(2)
 def test_a_window_is_not_freed_under_a_thread_that_waits_for_its_lock(comm, make):
+    from ucomm.core.worker import debug_state
+
     def visit():
         with window.lock(1):
             window.put(1, 1)
@@ -215,8 +216,7 @@ def test_a_window_is_not_freed_under_a_thread_that_waits_for_its_lock(comm, make
     comm.barrier()
     if comm.rank == 0:
         (thread := threading.Thread(target=visit)).start()
-        eventually(lambda: sys._current_frames()[thread.ident].f_code is visit.__code__)
-        time.sleep(BRIEF)
+        eventually(lambda: debug_state.waiter_count(comm._team.worker))
         with pytest.raises(ValueError, match="another thread is waiting for the lock on rank 1"):
             window.free()
     comm.barrier()
