@@ -21,7 +21,7 @@ from ucomm.aio.recv_queue import LOCK, EndpointQueue, RecvQueue, Waiter
 from ucomm.aio.tags import Key, Kind, channel_of, context_of
 from ucomm.aio.transport import Send, UcxEndpoint, host_bytes, probe_message, progress_once
 from ucomm.core.transport.admission import ucx_address
-from ucomm.core.worker.request import loop_progress, when_finished
+from ucomm.core.worker.asyncio_progress import loop_progress, when_finished
 
 _CONTROL_KEY = context_of(0, Kind.CONTROL), 0
 _CONTROL_MESSAGE = struct.Struct("<BQ")  # travels as the key of an empty message

@@ -17,8 +17,7 @@ from ucomm.aio.exceptions import ConnectionLost, UCXError
 from ucomm.aio.tags import Key
 from ucomm.aio.transport import ProbedMessage, TransportRequest, UcxEndpoint, probe_message
 from ucomm.core.buffers.buffer import Buffer
-from ucomm.core.worker.asyncio_progress import cancel_again, wake
-from ucomm.core.worker.request import RequestWatch, loop_progress
+from ucomm.core.worker.asyncio_progress import RequestWatch, cancel_again, loop_progress, wake
 from ucomm.errors import ClosedError
 
 GetBuffer = Callable[[ProbedMessage], Buffer]

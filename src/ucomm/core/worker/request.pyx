@@ -628,10 +628,3 @@ cdef class Request:
             if start <= self.origin_offset < end:
                 return f"{self.origin.co_filename}:{line}"
         return ""
-
-
-def __getattr__(name):
-    """Forward the names that ``ucomm.aio`` still imports from here."""
-    if name in ("RequestWatch", "loop_progress", "when_finished"):
-        return getattr(import_module("ucomm.core.worker.asyncio_progress"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
