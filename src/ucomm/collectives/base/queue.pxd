@@ -3,11 +3,11 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from ucomm.collectives.base.signature cimport Signature
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.p2p.connection cimport ControlHandler
-from ucomm.core.sys.list cimport Entry, ListNode
+from ucomm.core.sys.list cimport Entry, ListNode, is_empty
 from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
 
 
-cdef enum:  # kinds of message
+cdef enum:  # kinds of message in a route agreement
     QUERY  # to a child: the parent wants a GPU route
     ROUTE_CHOICE  # to the parent: the sender and all below it do
     DECISION  # to a child: all ranks do
@@ -29,34 +29,9 @@ cdef struct RouteMessage:  # its data follows it
     size_t length
 
 cdef struct RouteMailbox:  # a communicator's
-    Entry entry
-    Engine* engine
+    Entry entry  # whose owner is the queue
     ListNode waiting
-    Peer** peers
-    int rank
-    int size
-    const int64_t* sequence  # of its current collective
-    const Signature* remembered
-    size_t remembered_count
     bint declines_unasked  # where a rank that has moved on leaves no trace in shared memory
-
-
-cdef inline int parent_of(int rank) noexcept nogil:
-    return (rank - 1) // RADIX if rank else -1
-
-
-cdef inline int first_child(int rank) noexcept nogil:
-    return RADIX * rank + 1
-
-
-cdef inline int child_count(int rank, int size) noexcept nogil:
-    return max(0, min(<int>RADIX, size - first_child(rank)))
-
-
-cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
-                             size_t length) noexcept nogil
-cdef void decline_around(RouteMailbox* box) noexcept nogil
-
 
 cdef enum:
     REMEMBERED = 64  # signatures
@@ -153,6 +128,32 @@ cdef struct ExchangeTask:  # a collective that only moves data
     int64_t published
 
 
+cdef inline int parent_of(int rank) noexcept nogil:
+    return (rank - 1) // RADIX if rank else -1
+
+
+cdef inline int first_child(int rank) noexcept nogil:
+    return RADIX * rank + 1
+
+
+cdef inline int child_count(int rank, int size) noexcept nogil:
+    return max(0, min(<int>RADIX, size - first_child(rank)))
+
+
+cdef inline Signature* signature_at(CollQueue* queue, int64_t sequence) noexcept nogil:
+    """Where a collective's signature is remembered, until a later one takes its place."""
+    return &queue.remembered[<size_t>sequence % REMEMBERED]
+
+
+cdef inline Task* running_task(CollQueue* queue) noexcept nogil:
+    """The first task, if that has begun; else NULL."""
+    cdef Task* first = <Task*>queue.tasks.next
+    return NULL if is_empty(&queue.tasks) or first.signature.sequence == 0 else first
+
+
+cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
+                             size_t length) noexcept nogil
+cdef void decline_around(RouteMailbox* box) noexcept nogil
 cdef void open_queue(CollQueue* queue) noexcept nogil
 cdef void close_queue(CollQueue* queue) noexcept nogil
 cdef void enqueue(Task* task, Task* before) noexcept nogil

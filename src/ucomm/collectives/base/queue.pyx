@@ -27,153 +27,6 @@ from ucomm.core.transport.peer_state cimport mark_broken, reject
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 
-# The messages of the route agreement, which comes before a collective on GPUs.
-#
-# A rank with device arrays can use a GPU route only if all do, which ``cuda/route_agreement`` finds
-# out along a tree. A rank with host arrays takes no part, and goes straight to its algorithm. The
-# queue declines on its behalf, so that host collectives pay nothing.
-
-cdef extern from "<stdint.h>":
-    const uint64_t ROUTE_MESSAGES "UINT64_MAX"  # the context of their control messages
-
-cdef enum:
-    BOX_TAG = 1  # boxes are found among the listeners, whose own tag is 0
-
-cdef struct Inbox:  # an engine's. A message may come before its communicator exists here.
-    ProgressHook hook
-    ControlHandler listener
-    Engine* engine
-    ListNode unsorted
-
-
-cdef void on_route_message(void* owner, Peer* sender, const char* data,
-                           size_t length) noexcept nogil:
-    cdef Inbox* inbox = <Inbox*>owner
-    if length < sizeof(RouteHeader):
-        reject(sender)
-        return
-    cdef RouteMessage* route_message = <RouteMessage*>malloc(sizeof(RouteMessage) + length)
-    if route_message == NULL:
-        mark_broken(sender, NO_MEMORY)
-        return
-    route_message.sender, route_message.length = sender, length - sizeof(RouteHeader)
-    memcpy(&route_message.header, data, sizeof(RouteHeader))
-    memcpy(route_message + 1, data + sizeof(RouteHeader), route_message.length)
-    insert_before(&inbox.unsorted, &route_message.link)
-    signal_event(inbox.engine)
-    if inbox.hook.link.next == NULL:  # by then, there is an endpoint to answer on
-        insert_before(inbox.engine.hooks.next, &inbox.hook.link)
-
-
-cdef bint sort_route_messages(ProgressHook* hook) noexcept nogil:
-    cdef Inbox* inbox = <Inbox*>hook
-    cdef ListNode* link = inbox.unsorted.next
-    cdef RouteMessage* route_message
-    cdef RouteMailbox* box
-    cdef Key key
-    while link != &inbox.unsorted:
-        route_message = <RouteMessage*>link
-        link = link.next
-        key = Key(route_message.header.context, BOX_TAG, 0)
-        box = <RouteMailbox*>find_entry(&inbox.engine.control_handlers, &key, NULL)
-        if box == NULL:
-            continue
-        detach(&route_message.link)
-        if 0 <= route_message.header.rank < box.size and box.peers[
-                route_message.header.rank] == route_message.sender:
-            insert_before(&box.waiting, &route_message.link)
-            answer_route_messages(box)
-        else:
-            reject(route_message.sender)
-            free(route_message)
-    if hook.link.next != NULL:
-        detach(&hook.link)
-    return True
-
-
-cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
-    cdef Key key = Key(ROUTE_MESSAGES, 0, 0)
-    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
-    if entry != NULL:
-        return <Inbox*>entry.owner
-    cdef Inbox* inbox = <Inbox*>calloc(1, sizeof(Inbox))  # which lasts, as the engine does
-    if inbox != NULL:
-        inbox.engine = engine
-        inbox.hook.advance = sort_route_messages
-        make_empty(&inbox.unsorted)
-        inbox.listener.entry.key, inbox.listener.entry.owner = key, inbox
-        inbox.listener.notify = on_route_message
-        add_entry(&engine.control_handlers, &inbox.listener.entry)
-    return inbox
-
-
-cdef void open_box(RouteMailbox* box) noexcept nogil:
-    """Start taking a communicator's messages. The caller has filled in its ranks and context."""
-    cdef Inbox* inbox = inbox_of(box.engine)
-    make_empty(&box.waiting)
-    box.entry.key.tag = BOX_TAG
-    add_entry(&box.engine.control_handlers, &box.entry)
-    if inbox != NULL and not is_empty(&inbox.unsorted) and inbox.hook.link.next == NULL:
-        sort_route_messages(&inbox.hook)
-
-
-cdef void close_box(RouteMailbox* box) noexcept nogil:
-    cdef ListNode* link
-    remove_entry(&box.engine.control_handlers, &box.entry)
-    while not is_empty(&box.waiting):
-        link = box.waiting.next
-        detach(link)
-        free(link)
-
-
-cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
-                             size_t length) noexcept nogil:
-    """Send a message about the current collective. False when memory has run out."""
-    cdef RouteHeader* header = <RouteHeader*>malloc(sizeof(RouteHeader) + length)
-    if header == NULL:
-        return False
-    header[0] = RouteHeader(box.entry.key.context, box.sequence[0], kind, box.rank)
-    if length:
-        memcpy(header + 1, data, length)
-    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, header,
-                 sizeof(RouteHeader) + length)
-    free(header)
-    return True
-
-
-cdef void decline(RouteMailbox* box, int rank, int64_t sequence) noexcept nogil:
-    cdef RouteHeader header = RouteHeader(box.entry.key.context, sequence, DECLINE, box.rank)
-    post_control(box.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, &header, sizeof(RouteHeader))
-
-
-cdef void decline_around(RouteMailbox* box) noexcept nogil:
-    """Tell this rank's neighbours in the tree that the current collective stays off the GPUs."""
-    cdef int index
-    if box.rank:
-        decline(box, parent_of(box.rank), box.sequence[0])
-    for index in range(child_count(box.rank, box.size)):
-        decline(box, first_child(box.rank) + index, box.sequence[0])
-
-
-cdef void answer_route_messages(RouteMailbox* box) noexcept nogil:
-    """Decline the messages about collectives that have begun here without a route agreement."""
-    cdef int64_t sequence = box.sequence[0]
-    cdef bint is_voting = is_route_agreement(
-        &box.remembered[<size_t>sequence % box.remembered_count])
-    cdef ListNode* link = box.waiting.next
-    cdef RouteMessage* route_message
-    while link != &box.waiting:
-        route_message = <RouteMessage*>link
-        link = link.next
-        if route_message.header.sequence <= sequence - is_voting:
-            if route_message.header.kind != DECLINE:
-                decline(box, route_message.header.rank, route_message.header.sequence)
-            detach(&route_message.link)
-            free(route_message)
-
-
-# The queue
-
 cdef struct SignatureProbe:  # a peer's signature for a collective that this rank has not reached
     ListNode link
     int rank
@@ -206,28 +59,27 @@ cdef void open_queue(CollQueue* queue) noexcept nogil:
     queue.listener.entry.owner = queue
     queue.listener.notify = on_message
     add_entry(&queue.engine.control_handlers, &queue.listener.entry)
-    queue.route_mailbox.entry.key.context = queue.context
-    queue.route_mailbox.engine, queue.route_mailbox.peers = queue.engine, queue.peers
-    queue.route_mailbox.rank, queue.route_mailbox.size = queue.rank, queue.size
-    queue.route_mailbox.sequence = &queue.sequence
-    queue.route_mailbox.remembered = queue.remembered
-    queue.route_mailbox.remembered_count = REMEMBERED
-    open_box(&queue.route_mailbox)
+    open_box(queue)
 
 
 cdef void close_queue(CollQueue* queue) noexcept nogil:
-    cdef ListNode* probe
     remove_entry(&queue.engine.control_handlers, &queue.listener.entry)
+    remove_entry(&queue.engine.control_handlers, &queue.route_mailbox.entry)
     close_context(queue.engine, queue.context)
-    close_box(&queue.route_mailbox)
     if queue.revocation.outcome != PENDING and queue.engine.worker != NULL:
         leave_tombstone(queue)
     if queue.hook.link.next != NULL:
         detach(&queue.hook.link)
-    while not is_empty(&queue.early_probes):
-        probe = queue.early_probes.next
-        detach(probe)
-        free(probe)
+    free_all(&queue.route_mailbox.waiting)
+    free_all(&queue.early_probes)
+
+
+cdef void free_all(ListNode* head) noexcept nogil:
+    cdef ListNode* link
+    while not is_empty(head):
+        link = head.next
+        detach(link)
+        free(link)
 
 
 cdef void announce_sleep(ProgressHook* hook) noexcept nogil:
@@ -243,11 +95,11 @@ cdef inline void begin(CollQueue* queue, Task* task) noexcept nogil:
     task.signature.sequence = queue.sequence
     task.signature.history = queue.history + task.refusals
     queue.history = extend_history(&task.signature)
-    queue.remembered[<size_t>queue.sequence % REMEMBERED] = task.signature
+    signature_at(queue, queue.sequence)[0] = task.signature
     if not is_empty(&queue.early_probes):
         answer_early_probes(queue)
     if not is_empty(&queue.route_mailbox.waiting):
-        answer_route_messages(&queue.route_mailbox)
+        answer_route_messages(queue)
     if queue.route_mailbox.declines_unasked and not is_route_agreement(&task.signature) and (
             task.signature.root != -1 or not hears_from_all(task.signature.kind)):
         decline_around(&queue.route_mailbox)
@@ -422,13 +274,13 @@ cdef void revoke(CollQueue* queue, const Revocation* revocation) noexcept nogil:
     tell_peers(queue, &queue.revocation)
 
 
-cdef Revocation about_current(const CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
+cdef Revocation about_current(CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
     cdef Revocation message
     memset(&message, 0, sizeof(message))
     message.outcome = outcome
     message.sequence = queue.sequence
     message.ranks[0] = rank
-    message.signatures[0] = queue.remembered[<size_t>queue.sequence % REMEMBERED]
+    message.signatures[0] = signature_at(queue, queue.sequence)[0]
     return message
 
 
@@ -447,10 +299,10 @@ cdef void fail_from_next(CollQueue* queue, int64_t outcome, int rank) noexcept n
 
 cdef void abandon(CollQueue* queue) noexcept nogil:
     """End whatever has not finished, because this rank has given up on it."""
-    cdef Revocation revocation = about_current(queue, ABANDONED, queue.rank)
-    if is_empty(&queue.tasks) or (<Task*>queue.tasks.next).signature.sequence == 0:
-        revocation.sequence += 1
-    revoke(queue, &revocation)
+    if running_task(queue) == NULL:
+        fail_from_next(queue, ABANDONED, queue.rank)
+    else:
+        fail(queue, ABANDONED, queue.rank)
     advance_queue(&queue.hook)
 
 
@@ -466,7 +318,7 @@ cdef void revoke_for_failed_rank(CollQueue* queue) noexcept nogil:
 cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
     """Revoke the queue because a rank's signature differs from this rank's."""
     cdef Revocation revocation = about_current(queue, DISAGREED, queue.rank)
-    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    cdef const Signature* ours = signature_at(queue, theirs.sequence)
     if ours.sequence == theirs.sequence:
         revocation.signatures[0] = ours[0]
         revocation.sequence = ours.sequence
@@ -479,15 +331,15 @@ cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept
 # long sends its signature to its peers as a probe, and they compare it with their own.
 
 cdef void probe_peers(CollQueue* queue) noexcept nogil:
-    cdef Task* task = <Task*>queue.tasks.next
+    cdef Task* task = running_task(queue)
     cdef Revocation probe = about_current(queue, PENDING, queue.rank)
-    if not is_empty(&queue.tasks) and task.signature.sequence and not task.asked:
+    if task != NULL and not task.asked:
         task.asked = True
         tell_peers(queue, &probe)
 
 
 cdef void answer(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
-    cdef const Signature* ours = &queue.remembered[<size_t>theirs.sequence % REMEMBERED]
+    cdef const Signature* ours = signature_at(queue, theirs.sequence)
     if ours.sequence == theirs.sequence and not may_agree(ours, theirs):
         disagree(queue, rank, theirs)
 
@@ -554,3 +406,142 @@ cdef void on_late_message(
         if message.outcome == PENDING:
             post_control(sender, CONTEXT_MESSAGE, tombstone.listener.entry.key.context,
                          &tombstone.revocation, sizeof(message))
+
+
+# The messages of the route agreement, which comes before a collective on GPUs.
+#
+# A rank with device arrays can use a GPU route only if all do, which ``cuda/route_agreement`` finds
+# out along a tree. A rank with host arrays takes no part, and goes straight to its algorithm. The
+# queue declines on its behalf, so that host collectives pay nothing.
+
+cdef extern from "<stdint.h>":
+    const uint64_t ROUTE_MESSAGES "UINT64_MAX"  # the context of their control messages
+
+cdef enum:
+    BOX_TAG = 1  # boxes are found among the listeners, whose own tag is 0
+
+cdef struct Inbox:  # an engine's. A message may come before its communicator exists here.
+    ProgressHook hook
+    ControlHandler listener
+    Engine* engine
+    ListNode unsorted
+
+
+cdef void on_route_message(void* owner, Peer* sender, const char* data,
+                           size_t length) noexcept nogil:
+    cdef Inbox* inbox = <Inbox*>owner
+    if length < sizeof(RouteHeader):
+        reject(sender)
+        return
+    cdef RouteMessage* route_message = <RouteMessage*>malloc(sizeof(RouteMessage) + length)
+    if route_message == NULL:
+        mark_broken(sender, NO_MEMORY)
+        return
+    route_message.sender, route_message.length = sender, length - sizeof(RouteHeader)
+    memcpy(&route_message.header, data, sizeof(RouteHeader))
+    memcpy(route_message + 1, data + sizeof(RouteHeader), route_message.length)
+    insert_before(&inbox.unsorted, &route_message.link)
+    signal_event(inbox.engine)
+    if inbox.hook.link.next == NULL:  # by then, there is an endpoint to answer on
+        insert_before(inbox.engine.hooks.next, &inbox.hook.link)
+
+
+cdef bint sort_route_messages(ProgressHook* hook) noexcept nogil:
+    cdef Inbox* inbox = <Inbox*>hook
+    cdef ListNode* link = inbox.unsorted.next
+    cdef RouteMessage* route_message
+    cdef CollQueue* queue
+    cdef Entry* box
+    cdef Key key
+    while link != &inbox.unsorted:
+        route_message = <RouteMessage*>link
+        link = link.next
+        key = Key(route_message.header.context, BOX_TAG, 0)
+        box = find_entry(&inbox.engine.control_handlers, &key, NULL)
+        if box == NULL:
+            continue
+        detach(&route_message.link)
+        queue = <CollQueue*>box.owner
+        if 0 <= route_message.header.rank < queue.size and queue.peers[
+                route_message.header.rank] == route_message.sender:
+            insert_before(&queue.route_mailbox.waiting, &route_message.link)
+            answer_route_messages(queue)
+        else:
+            reject(route_message.sender)
+            free(route_message)
+    if hook.link.next != NULL:
+        detach(&hook.link)
+    return True
+
+
+cdef Inbox* inbox_of(Engine* engine) noexcept nogil:
+    cdef Key key = Key(ROUTE_MESSAGES, 0, 0)
+    cdef Entry* entry = find_entry(&engine.control_handlers, &key, NULL)
+    if entry != NULL:
+        return <Inbox*>entry.owner
+    cdef Inbox* inbox = <Inbox*>calloc(1, sizeof(Inbox))  # which lasts, as the engine does
+    if inbox != NULL:
+        inbox.engine = engine
+        inbox.hook.advance = sort_route_messages
+        make_empty(&inbox.unsorted)
+        inbox.listener.entry.key, inbox.listener.entry.owner = key, inbox
+        inbox.listener.notify = on_route_message
+        add_entry(&engine.control_handlers, &inbox.listener.entry)
+    return inbox
+
+
+cdef void open_box(CollQueue* queue) noexcept nogil:
+    """Start taking a communicator's messages."""
+    cdef RouteMailbox* box = &queue.route_mailbox
+    cdef Inbox* inbox = inbox_of(queue.engine)
+    make_empty(&box.waiting)
+    box.entry.key, box.entry.owner = Key(queue.context, BOX_TAG, 0), queue
+    add_entry(&queue.engine.control_handlers, &box.entry)
+    if inbox != NULL and not is_empty(&inbox.unsorted) and inbox.hook.link.next == NULL:
+        sort_route_messages(&inbox.hook)
+
+
+cdef bint send_route_message(RouteMailbox* box, int rank, int kind, const char* data,
+                             size_t length) noexcept nogil:
+    """Send a message about the current collective. False when memory has run out."""
+    cdef CollQueue* queue = <CollQueue*>box.entry.owner
+    cdef RouteHeader* header = <RouteHeader*>malloc(sizeof(RouteHeader) + length)
+    if header == NULL:
+        return False
+    header[0] = RouteHeader(queue.context, queue.sequence, kind, queue.rank)
+    if length:
+        memcpy(header + 1, data, length)
+    post_control(queue.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, header,
+                 sizeof(RouteHeader) + length)
+    free(header)
+    return True
+
+
+cdef void decline(CollQueue* queue, int rank, int64_t sequence) noexcept nogil:
+    cdef RouteHeader header = RouteHeader(queue.context, sequence, DECLINE, queue.rank)
+    post_control(queue.peers[rank], CONTEXT_MESSAGE, ROUTE_MESSAGES, &header, sizeof(RouteHeader))
+
+
+cdef void decline_around(RouteMailbox* box) noexcept nogil:
+    """Tell this rank's neighbours in the tree that the current collective stays off the GPUs."""
+    cdef CollQueue* queue = <CollQueue*>box.entry.owner
+    cdef int index
+    if queue.rank:
+        decline(queue, parent_of(queue.rank), queue.sequence)
+    for index in range(child_count(queue.rank, queue.size)):
+        decline(queue, first_child(queue.rank) + index, queue.sequence)
+
+
+cdef void answer_route_messages(CollQueue* queue) noexcept nogil:
+    """Decline the messages about collectives that have begun here without a route agreement."""
+    cdef bint is_voting = is_route_agreement(signature_at(queue, queue.sequence))
+    cdef ListNode* link = queue.route_mailbox.waiting.next
+    cdef RouteMessage* route_message
+    while link != &queue.route_mailbox.waiting:
+        route_message = <RouteMessage*>link
+        link = link.next
+        if route_message.header.sequence <= queue.sequence - is_voting:
+            if route_message.header.kind != DECLINE:
+                decline(queue, route_message.header.rank, route_message.header.sequence)
+            detach(&route_message.link)
+            free(route_message)

@@ -18,7 +18,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from ucomm.collectives.base.queue cimport REMEMBERED, CollQueue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport CollQueue, Task, disagree, fail, signature_at
 from ucomm.collectives.base.signature cimport Signature, agree
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, CopyTuner, pack_for_peer
 from ucomm.core.datatype.view cimport BufferView, pack_view
@@ -149,7 +149,7 @@ cdef inline void report_disagreement(
     cdef int64_t sequence
     for sequence in range(max(1, theirs.sequence - INLINE_SLOTS // 2), theirs.sequence):
         earlier = &segments.of[rank].inline_slots[<size_t>sequence % INLINE_SLOTS].signature
-        ours = &segments.queue.remembered[<size_t>sequence % REMEMBERED]
+        ours = signature_at(segments.queue, sequence)
         if load_acquire(&earlier.sequence) == sequence and not agree(earlier, ours):
             theirs = earlier[0]
             break

@@ -3,14 +3,14 @@
 from libc.stdint cimport int64_t
 
 from ucomm.collectives.base.pending cimport RECEIVES, SENDS, ExecState, has_pending
-from ucomm.collectives.base.queue cimport REMEMBERED, CollQueue, Revocation, Task
+from ucomm.collectives.base.queue cimport CollQueue, Revocation, Task, running_task, signature_at
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALONG_EDGES, ANY_PAYLOAD, BARRIER, BCAST,
     CART, CREATE, DUP, FENCE, GATHER, GATHERV, GRAPH, REDUCE, SCATTER, SCATTERV, SETUP, SPLIT,
     WINDOW, WINDOW_FREE, Signature, difference_text, kind_name, signature_text)
 from ucomm.collectives.shm.segment cimport has_reached
 from ucomm.collectives.tasks.team cimport Team
-from ucomm.core.sys.list cimport ListNode, is_empty
+from ucomm.core.sys.list cimport ListNode
 from ucomm.core.transport.engine cimport (
     ABANDONED, CANCELLED, DEVICE_FAILED, DISAGREED, PEER_DEVICE_FAILED, PEER_LEFT, lock, unlock)
 from ucomm.core.worker.request cimport Request, before_returning, failure
@@ -18,16 +18,13 @@ from ucomm.core.worker.worker cimport Worker
 
 from ucomm import errors
 from ucomm._util.format import calling_line, name_ranks
-from ucomm.collectives.tasks.team import live_teams, snapshot
-
-
-# Builds the exceptions of a communicator whose collectives are revoked.
-
-cdef object AFTERMATH = "Collectives on this communicator fail from here on; messages still work."
+from ucomm.collectives.tasks.team import live_teams
 
 cdef enum:
     LISTED_SINGLY = 8  # ranks
 
+
+# Errors
 
 cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request):
     """Return the error of a call that failed at this sequence number.
@@ -56,13 +53,14 @@ cdef object revocation_error(Team team, const Signature* call, int64_t sequence,
         f"{name}: the ranks' calls do not match.",
         *listed(calls | (team.mismatch_reports or {})),
         f"{difference_text(&cause.signatures[0], &cause.signatures[1])} Every rank must make the "
-        f"same collective calls in the same order. {AFTERMATH}".lstrip()]))
+        "same collective calls in the same order. Collectives on this communicator fail from here "
+        "on; messages still work.".lstrip()]))
 
 
 cdef dict collect_reports(Team team, const Revocation* cause, int64_t sequence, Request request):
     """Tell the store what this rank passed and where, and return the same of the others."""
     lock(team.queue.engine)
-    cdef Signature ours = team.queue.remembered[<size_t>cause.sequence % REMEMBERED]
+    cdef Signature ours = signature_at(&team.queue, cause.sequence)[0]
     unlock(team.queue.engine)
     text = signature_text(&ours) if ours.sequence == cause.sequence else ""
     if text and sequence == cause.sequence:
@@ -85,13 +83,7 @@ cdef list listed(dict calls):
     return [f"  {name_ranks(callers[text])} called {text}" for text in rarest]
 
 
-# Reports how far a communicator's collectives have got, and whom they wait for.
-
-
-cdef inline Task* running_task(CollQueue* queue) noexcept:
-    cdef Task* first = <Task*>queue.tasks.next
-    return NULL if is_empty(&queue.tasks) or first.signature.sequence == 0 else first
-
+# Waits
 
 cdef list missing_ranks(Team team):
     """The ranks that the running collective has yet to hear from."""
@@ -163,5 +155,5 @@ def idle_rounds(Team team):
 def queues_of(Worker worker):
     """The state of each of the rank's communicators by context, for the deadlock detector."""
     cdef Team team
-    teams = snapshot(live_teams)
-    return {str(team.queue.context): queue_state(team) for team in teams if team.worker is worker}
+    return {
+        str(team.queue.context): queue_state(team) for team in live_teams if team.worker is worker}
