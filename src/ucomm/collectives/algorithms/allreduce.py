@@ -4,7 +4,7 @@ from ucomm.collectives.algorithms import move_patterns, reduce_patterns
 from ucomm.collectives.algorithms.builder import ScheduleBuilder, extent, with_slices
 from ucomm.collectives.algorithms.move_patterns import only
 from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
-from ucomm.collectives.algorithms.subgroups import Subgroup
+from ucomm.collectives.algorithms.subgroups import Subgroup, by_rail
 
 
 def recursive_doubling(builder: ScheduleBuilder) -> None:
@@ -90,7 +90,7 @@ def two_level_ring(builder: ScheduleBuilder) -> None:
     Cost: 2 (L - 1) + 2 (H - 1) rounds, and traffic 2 (n - 1) / n; where hosts differ in size, two
     more rounds, and traffic less than 5.
     """
-    rails = builder.rails()
+    rails = by_rail(builder.rank, builder.hosts)
     # Links between hosts are the slow ones, so it is the rails' ranks who must get equal shares.
     value = builder.divide(builder.size + -builder.size % (rails.number * len(rails.groups)))
     result = _result(builder)

@@ -1,11 +1,11 @@
 """Barrier algorithms, made of empty messages."""
 
+from ucomm.collectives.algorithms import move_patterns
 from ucomm.collectives.algorithms.builder import ScheduleBuilder
-from ucomm.collectives.algorithms.schedule import INPUT, OUTPUT, SliceRange
-from ucomm.collectives.algorithms.subgroups import Subgroup, tree_node
+from ucomm.collectives.algorithms.schedule import OUTPUT, SliceRange
+from ucomm.collectives.algorithms.subgroups import Subgroup
 
-_EMPTY_INPUT = SliceRange(INPUT, 0, 0)
-_EMPTY_OUTPUT = SliceRange(OUTPUT, 0, 0)
+_EMPTY = SliceRange(OUTPUT, 0, 0)
 
 
 def dissemination(builder: ScheduleBuilder) -> None:
@@ -22,24 +22,14 @@ def two_level(builder: ScheduleBuilder) -> None:
     Cost: 2 log L + log H rounds, no data.
     """
     _, local, leaders = builder.hierarchy()
-    node = tree_node(local, local.me)
-    children = [local.rank(child) for child, _ in node.children]
-    for child in reversed(children):
-        builder.receive(child, _EMPTY_OUTPUT)
-        builder.wait()
+    move_patterns.tree_gather(builder, local, lambda _: _EMPTY)
     if leaders is not None:
         _disseminate(builder, leaders)
-    if node.parent is not None:
-        builder.send(local.rank(node.parent), _EMPTY_INPUT)
-        builder.receive(local.rank(node.parent), _EMPTY_OUTPUT)
-        builder.wait()
-    for child in children:
-        builder.send(child, _EMPTY_INPUT)
-        builder.wait()
+    move_patterns.broadcast(builder, local, _EMPTY)
 
 
 def _disseminate(builder: ScheduleBuilder, subgroup: Subgroup) -> None:
     for distance in subgroup.distances():
-        builder.send(subgroup.rank(subgroup.me + distance), _EMPTY_INPUT)
-        builder.receive(subgroup.rank(subgroup.me - distance), _EMPTY_OUTPUT)
+        builder.send(subgroup.rank(subgroup.me + distance), _EMPTY)
+        builder.receive(subgroup.rank(subgroup.me - distance), _EMPTY)
         builder.wait()

@@ -16,7 +16,7 @@ from ucomm.collectives.algorithms.schedule import (
     SliceRange,
     Step,
 )
-from ucomm.collectives.algorithms.subgroups import Hierarchy, Rails, Subgroup, by_host, by_rail
+from ucomm.collectives.algorithms.subgroups import Hierarchy, Subgroup, by_host
 
 Blocks = tuple[int, ...]
 Payload = SliceRange | Blocks
@@ -75,10 +75,6 @@ class ScheduleBuilder:
         """Return the ranks' grouping by host, for a two-level algorithm."""
         return by_host(self.rank, self.hosts, self.root)
 
-    def rails(self) -> Rails:
-        """Return the ranks' grouping by host and by rail, for a two-level algorithm."""
-        return by_rail(self.rank, self.hosts)
-
     def send(self, peer: int, payload: Payload) -> None:
         """Start a send."""
         self._steps.append(
@@ -111,7 +107,8 @@ class ScheduleBuilder:
     def forwarded_block(self, key: Hashable) -> int:
         """Return the number of a block that this rank only forwards. A new key adds a block."""
         if key not in self._forwarded:
-            self._forwarded[key] = self.schedule.forwarded_block()
+            self._forwarded[key] = self.schedule.blocks
+            self.schedule.blocks += 1
         return self._forwarded[key]
 
     def own_or_forwarded(self, ranks: Iterable[int]) -> Blocks:

@@ -8,6 +8,7 @@ from ucomm.collectives.algorithms import move_patterns, reduce_patterns
 from ucomm.collectives.algorithms.builder import BufferRole, ScheduleBuilder
 from ucomm.collectives.algorithms.move_patterns import only
 from ucomm.collectives.algorithms.schedule import SliceRange
+from ucomm.collectives.algorithms.subgroups import by_rail
 
 
 def recursive_halving(builder: ScheduleBuilder) -> None:
@@ -75,7 +76,7 @@ def two_level_ring(builder: ScheduleBuilder) -> None:
     Cost: L + H - 2 rounds, and traffic (n - 1) / n; where hosts differ in size, one more round,
     and traffic less than 3.
     """
-    rails = builder.rails()
+    rails = by_rail(builder.rank, builder.hosts)
     hosts = range(len(rails.groups))
     local, value = rails.local, _divide(builder)
 

@@ -1,9 +1,9 @@
 """Schedules: the sends, receives and reductions of one rank in a collective, as data.
 
-A schedule is a list of rounds. The executor takes a round's steps in order: copies and reductions
-finish on the spot, and transfers are only started. The next round begins when all of this round's
-transfers have finished. Between two ranks, the k-th send matches the k-th receive. A schedule holds
-no message sizes, so it is built once per communicator and root.
+A schedule is a list of rounds. The executor takes a round's steps in order: reductions finish on
+the spot, and transfers are only started. The next round begins when all of this round's transfers
+have finished. Between two ranks, the k-th send matches the k-th receive. A schedule holds no
+message sizes, so it is built once per communicator and root.
 
 Reductions work on *slices*. The data is divided into ``slices`` consecutive pieces (evenly, or by
 the counts of ``reduce_scatter``), and a step names a range of them in one buffer. ``INPUT`` is
@@ -49,7 +49,7 @@ class Receive(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """Copies slices, unless source and target are the same memory."""
+    """A copy of slices, which no builder writes and the executor does not run."""
 
     target: SliceRange
     source: SliceRange
@@ -104,11 +104,6 @@ class Schedule:
         """Add a temporary buffer for these slices, and return all of it."""
         self.temporaries.append((start, stop))
         return SliceRange(OUTPUT + len(self.temporaries), start, stop)
-
-    def forwarded_block(self) -> int:
-        """Add a block that is received only to be forwarded, and return its number."""
-        self.blocks += 1
-        return self.blocks - 1
 
     def round(self, *steps: Step) -> None:
         """Add a round, unless it is empty."""

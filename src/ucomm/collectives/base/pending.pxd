@@ -31,10 +31,8 @@ cdef struct ExecState:  # the transfers of a task's current round. Executors' st
 
 
 cdef inline PendingTransfer* next_transfer(ExecState* run) noexcept nogil:
-    cdef PendingTransfer* pending = &run.transfers[run.posted]
-    pending.view.owns_data = False
-    pending.unpacks = NULL
-    return pending
+    """The transfer that ``post_transfer`` will post next. It owns and unpacks nothing yet."""
+    return &run.transfers[run.posted]
 
 
 cdef ExecState* add_exec_state(Task* task, size_t size, int max_transfers) noexcept nogil

@@ -51,9 +51,8 @@ cdef void free_exec_states(Task* task) noexcept nogil:
 
 cdef void post_transfer(Task* task, ExecState* run, int peer, BufferView* view, int64_t tag,
                         bint sending) noexcept nogil:
-    """Post a send or a receive, as the transfer that ``next_transfer`` has returned."""
     cdef CollQueue* queue = task.queue
-    cdef PendingTransfer* pending = &run.transfers[run.posted]
+    cdef PendingTransfer* pending = next_transfer(run)
     run.posted += 1
     pending.peer = peer
     pending.sending = sending
@@ -102,6 +101,7 @@ cdef bint round_is_over(Task* task, ExecState* run) noexcept nogil:
     if over:
         for index in range(run.posted):
             release_view(&run.transfers[index].view)
+            run.transfers[index].unpacks = NULL
         run.posted = run.completed = 0
     return over
 

@@ -7,7 +7,6 @@ from ucomm.collectives.base.queue cimport Task
 cdef enum:  # kinds of step
     SEND
     RECEIVE
-    COPY
     REDUCE
     SEND_BLOCKS
     RECEIVE_BLOCKS
@@ -21,7 +20,7 @@ cdef struct Step:
     int kind
     int peer
     SliceRange target
-    SliceRange* operands  # what is reduced or copied, or the blocks that move
+    SliceRange* operands  # what is reduced, or the blocks that move
     int count
     bint final
     bint ends_round
@@ -46,6 +45,4 @@ cdef class CompiledSchedule:
 
 
 cdef bint advance_move_schedule(Task* task) noexcept nogil
-
-
 cdef bint advance_reduce_schedule(Task* task) noexcept nogil

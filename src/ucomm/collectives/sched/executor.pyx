@@ -3,7 +3,7 @@
 cimport cython
 from libc.stdint cimport int64_t, intptr_t
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memmove, memset
+from libc.string cimport memset
 
 from ucomm.collectives.base.pending cimport (
     LARGE_BLOCK_TAG, ODD_CHUNK_TAG, STEP_TAG, ExecState, PendingTransfer, add_exec_state,
@@ -20,16 +20,13 @@ from ucomm.core.transport.engine cimport DEVICE_FAILED, DONE, NO_MEMORY, is_idle
 from ucomm.collectives.algorithms import schedule as schedules
 
 
-# Compiles a schedule into the C arrays that the executors read without the GIL.
-
-
 @cython.final
 cdef class CompiledSchedule:
     """A schedule as C arrays. A reduction runs it once for every ``chunk_bytes`` of its data."""
 
     def __init__(self, schedule, int64_t chunk_bytes):
-        kinds = (schedules.Send, schedules.Receive, schedules.Copy, schedules.Reduce,
-                 schedules.SendBlocks, schedules.ReceiveBlocks)
+        kinds = (schedules.Send, schedules.Receive, schedules.Reduce, schedules.SendBlocks,
+                 schedules.ReceiveBlocks)
         cdef Steps* code = &self.code
         cdef list slice_ranges = [(0, start, stop) for start, stop in schedule.temporaries]
         cdef list first_operands = []
@@ -47,10 +44,10 @@ cdef class CompiledSchedule:
                 compiled.kind = kinds.index(type(step))
                 first = len(slice_ranges)
                 first_operands.append(first)
-                if compiled.kind == COPY or compiled.kind == REDUCE:
+                if compiled.kind == REDUCE:
                     compiled.target = to_range(step.target)
-                    slice_ranges += [step.source] if compiled.kind == COPY else step.sources
-                    compiled.final = compiled.kind == REDUCE and step.final
+                    slice_ranges += step.sources
+                    compiled.final = step.final
                 else:
                     compiled.peer = step.peer
                     self.peers.add(step.peer)
@@ -86,7 +83,7 @@ cdef SliceRange to_range(slices):
     return SliceRange(slices[0], slices[1], slices[2])
 
 
-# Runs the schedule of an exchange, a round at a time, resumably and under the engine's lock.
+# Exchanges
 #
 # A step with several blocks sends one *bundle*: each block's descriptor, followed by its data if
 # that is small and on the host. The other blocks follow as messages of their own, without a copy.
@@ -135,7 +132,6 @@ cdef bint send_bundle(ExchangeTask* task, ExecState* run, const Step* step) noex
     for index in range(step.count):
         block = &task.views[step.operands[index].buffer]
         if follows(block):
-            next_transfer(run)
             post_transfer(&task.task, run, step.peer, block, LARGE_BLOCK_TAG, True)
     return True
 
@@ -151,7 +147,6 @@ cdef bint unpack_bundle(
         block = &task.views[step.operands[index].buffer]
         descriptor = <const Descriptor*>record
         if descriptor.flags & FOLLOWS:
-            next_transfer(run)
             post_transfer(&task.task, run, pending.peer, block, LARGE_BLOCK_TAG, False)
         elif alloc_recv_buffer(block, descriptor):
             unpack_view(block, 0, record + descriptor_size(descriptor), descriptor.nbytes)
@@ -220,7 +215,7 @@ cdef bint advance_move_schedule(Task* base) noexcept nogil:
     return True
 
 
-# Runs the schedule of a reduction, a round at a time, resumably and under the engine's lock.
+# Reductions
 #
 # Large data is cut into chunks, and the schedule is repeated for each. Two runs of it take turns
 # with the chunks, so that one's transfers between hosts overlap the other's work within a host, or
@@ -497,19 +492,12 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
     cdef char* target = address(run, step.target)
     cdef int64_t nbytes = extent(run, step.target)
     cdef PendingTransfer* pending
-    cdef BufferView source
     cdef int index
     if step.kind == SEND or step.kind == RECEIVE:
         pending = next_transfer(&run.run)
         describe_range(&pending.view, task, run, step.target)
         post_transfer(&task.task, &run.run, step.peer, &pending.view,
                       ODD_CHUNK_TAG if run.chunk & 1 else STEP_TAG, step.kind == SEND)
-    elif nbytes and step.kind == COPY:
-        describe_range(&source, task, run, step.operands[0])
-        if target != source.data and run.on_device:
-            copy_on_device(run, target, &source, 0, nbytes, True)
-        elif target != source.data:
-            memmove(target, source.data, nbytes)
     elif nbytes:
         for index in range(step.count):
             run.sources[index] = address(run, step.operands[index])

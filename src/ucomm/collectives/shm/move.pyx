@@ -12,8 +12,7 @@ from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from libc.string cimport memcpy
 
 from ucomm.collectives.base.pending cimport (
-    FIRST_ENTRY_TAG, ExecState, add_exec_state, free_exec_states, next_transfer, post_transfer,
-    round_is_over)
+    FIRST_ENTRY_TAG, ExecState, add_exec_state, free_exec_states, post_transfer, round_is_over)
 from ucomm.collectives.base.queue cimport (
     EVERYONE, NOBODY, ExchangeTask, Task, copy_own_blocks, fail)
 from ucomm.collectives.shm.protocol cimport (
@@ -83,7 +82,6 @@ cdef void post_block(
             base, sizeof(ExecState), task.capacity + base.queue.size) == NULL:
         task.unread += 1  # so that it cannot pass for done
     else:
-        next_transfer(<ExecState*>base.run)
         post_transfer(base, <ExecState*>base.run, peer, block, FIRST_ENTRY_TAG + entry, sending)
 
 

@@ -41,7 +41,7 @@ cdef inline char* in_one_piece(const BufferView* view, int64_t offset,
     return start if length >= nbytes else NULL
 
 
-cdef inline void reduce_piece(ShmTeam* segments, ReduceTask* task, Ranks sources,
+cdef inline void reduce_piece(ShmTeam* segments, ReduceTask* task, int sources,
                               int64_t input_offset, int64_t output_offset, int64_t nbytes,
                               char* share) noexcept nogil:
     """Reduce the peers' pieces in `segments.sources` with ours, into the output and the share.
@@ -59,7 +59,7 @@ cdef inline void reduce_piece(ShmTeam* segments, ReduceTask* task, Ranks sources
         if length >= nbytes:
             break
         reduce_range(segments, task, sources, input_offset, output_offset, length, share)
-        for rank in range(sources.stop):
+        for rank in range(sources):
             segments.sources[rank] = <char*>segments.sources[rank] + length
         input_offset, output_offset = input_offset + length, output_offset + length
         nbytes -= length
@@ -83,14 +83,14 @@ cdef inline int64_t range_of_short_runs(
     return max(stretch - stretch % task.itemsize, <int64_t>SHORT_RUNS_AT_ONCE)
 
 
-cdef inline void reduce_range(ShmTeam* segments, ReduceTask* task, Ranks sources,
+cdef inline void reduce_range(ShmTeam* segments, ReduceTask* task, int sources,
                               int64_t input_offset, int64_t output_offset, int64_t nbytes,
                               char* share) noexcept nogil:
     cdef int rank = segments.queue.rank
     cdef char* direct = NULL
     if nbytes == 0:
         return
-    if rank < sources.stop:
+    if rank < sources:
         segments.sources[rank] = in_one_piece(&task.input, input_offset, nbytes)
         if segments.sources[rank] == NULL:
             pack_view(segments.scratch, &task.input, input_offset, nbytes)
@@ -98,8 +98,8 @@ cdef inline void reduce_range(ShmTeam* segments, ReduceTask* task, Ranks sources
     if task.has_output:
         direct = in_one_piece(&task.output, output_offset, nbytes)
     cdef char* target = &segments.scratch[0] if direct == NULL else direct
-    reduce_inputs(task.op, task.dtype, target, NULL, segments.sources, sources.stop,
-                  nbytes // task.itemsize, sources.stop)
+    reduce_inputs(task.op, task.dtype, target, NULL, segments.sources, sources,
+                  nbytes // task.itemsize, sources)
     if share != NULL:
         pack_for_peer(&segments.copy_tuner, share, target, NULL, 0, nbytes)
     if task.has_output and direct == NULL:
@@ -160,11 +160,12 @@ cdef inline void publish_input(ShmTeam* segments, ReduceTask* task, int ring) no
 # shm_direct: every rank publishes its whole input, and whoever wants a result reduces all it needs.
 # One synchronisation; a rank reads n times its result's size.
 
-cdef inline Ranks sources_of(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
+cdef inline int source_count(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
+    """How many ranks, from rank 0 on, this one reduces the inputs of."""
     cdef int kind = task.task.signature.kind
     if kind == SCAN or kind == EXSCAN:
-        return Ranks(0, queue.rank + (kind == SCAN))
-    return Ranks(0, queue.size if kind != REDUCE or task.has_output else 0)
+        return queue.rank + (kind == SCAN)
+    return queue.size if kind != REDUCE or task.has_output else 0
 
 
 cdef inline Ranks readers_of(const CollQueue* queue, const ReduceTask* task) noexcept nogil:
@@ -174,7 +175,7 @@ cdef inline Ranks readers_of(const CollQueue* queue, const ReduceTask* task) noe
     return Ranks(queue.rank + 1 if kind == SCAN or kind == EXSCAN else 0, queue.size)
 
 
-cdef inline void reduce_wanted(ShmTeam* segments, ReduceTask* task, Ranks sources, int64_t start,
+cdef inline void reduce_wanted(ShmTeam* segments, ReduceTask* task, int sources, int64_t start,
                                int64_t stop) noexcept nogil:
     """Reduce what this rank wants of the bytes from start to stop, at which the sources point."""
     cdef int64_t origin = 0
@@ -184,7 +185,7 @@ cdef inline void reduce_wanted(ShmTeam* segments, ReduceTask* task, Ranks source
         origin = task.displacements[rank] * task.itemsize
         stop = min(stop, task.displacements[rank + 1] * task.itemsize)
         if origin > start:
-            for source in range(sources.stop):
+            for source in range(sources):
                 segments.sources[source] = <char*>segments.sources[source] + origin - start
             start = origin
     if stop > start:
@@ -193,7 +194,7 @@ cdef inline void reduce_wanted(ShmTeam* segments, ReduceTask* task, Ranks source
 
 cdef inline bint advance_inline(
         ShmTeam* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
-    cdef Ranks sources = sources_of(segments.queue, task)
+    cdef int sources = source_count(segments.queue, task)
     cdef bint moved = False
     cdef InlineSlot* inlined
     cdef int rank
@@ -204,10 +205,10 @@ cdef inline bint advance_inline(
         pack_view(inlined.data, &task.input, 0, nbytes)
         publish_inline(segments, &task.task)
         task.announced = moved = True
-    if all_agree(segments, task, sources.stop):
-        if sources.stop:
-            for rank in range(sources.stop):
-                segments.sources[rank] = inline_of(segments.of[rank], &task.task).data
+    if all_agree(segments, task, sources):
+        for rank in range(sources):
+            segments.sources[rank] = inline_of(segments.of[rank], &task.task).data
+        if sources:
             reduce_wanted(segments, task, sources, 0, nbytes)
         task.task.done = True
     elif segments.queue.engine.oversubscribed:
@@ -216,7 +217,7 @@ cdef inline bint advance_inline(
 
 
 cdef bint advance_in_chunks(ShmTeam* segments, ReduceTask* task, int64_t nbytes) noexcept nogil:
-    cdef Ranks sources = sources_of(segments.queue, task)
+    cdef int sources = source_count(segments.queue, task)
     cdef Ranks readers = readers_of(segments.queue, task)
     cdef int64_t chunks = (nbytes + SLOT_BYTES - 1) // SLOT_BYTES
     cdef int64_t start = task.published * SLOT_BYTES
@@ -232,12 +233,12 @@ cdef bint advance_in_chunks(ShmTeam* segments, ReduceTask* task, int64_t nbytes)
             publish_input(segments, task, ring)
             moved = True
     # In place, a chunk must be published before its result overwrites it.
-    if (task.reduced < task.published and all_agree(segments, task, sources.stop)
-            and find_inputs(segments, task, ring, sources.stop, 0)):
+    if (task.reduced < task.published and all_agree(segments, task, sources)
+            and find_inputs(segments, task, ring, sources, 0)):
         start = task.reduced * SLOT_BYTES
-        if sources.stop:
+        if sources:
             reduce_wanted(segments, task, sources, start, min(start + SLOT_BYTES, nbytes))
-        consume_inputs(segments, task, ring, sources.stop)
+        consume_inputs(segments, task, ring, sources)
         moved = True
     task.task.done = task.reduced == chunks
     if segments.queue.engine.oversubscribed and chunks == task.published == 1 and (
@@ -331,7 +332,7 @@ cdef inline bint reduce_step(
         if share == NULL:
             return False
     cdef int64_t nbytes = find_piece(task, slicing, queue.rank, task.reduced, &start)
-    reduce_piece(segments, task, Ranks(0, queue.size), start, start if task.displacements == NULL
+    reduce_piece(segments, task, queue.size, start, start if task.displacements == NULL
                  else task.reduced * slicing.share, nbytes, share)
     if shares:
         add_readers(segments, SHARES, readers.first, readers.stop)
