@@ -452,7 +452,7 @@ class Comm:
     @overload
     def alltoall(
         self,
-        parts: list[Any] | tuple[Any, ...],
+        parts: _Parts,
         *,
         out: _Parts | None = None,
         stream: object = None,
@@ -465,7 +465,7 @@ class Comm:
     @overload
     def ialltoall(
         self,
-        parts: list[Any] | tuple[Any, ...],
+        parts: _Parts,
         *,
         out: _Parts | None = None,
         stream: object = None,
@@ -507,9 +507,7 @@ class Comm:
 
     # New communicators
     def dup(self, *, timeout: _Timeout = None) -> Self: ...
-    def idup(
-        self,
-    ) -> Request[Self]: ...
+    def idup(self) -> Request[Self]: ...
     @overload
     def split(self, color: _Color, key: SupportsIndex = 0, *, timeout: _Timeout = None) -> Comm: ...
     @overload
@@ -550,19 +548,19 @@ class Comm:
     def free(self) -> None: ...
 
     # Windows
-    def window(self, array: Any, *, timeout: float | None = None) -> Window: ...
+    def window(self, array: Any, *, timeout: _Timeout = None) -> Window: ...
     def allocate_window(
         self,
         shape: SupportsIndex | Iterable[SupportsIndex],
         dtype: DTypeLike = ...,
         *,
         shared: bool = False,
-        timeout: float | None = None,
+        timeout: _Timeout = None,
     ) -> Window: ...
-    def dynamic_window(self, *, timeout: float | None = None) -> Window: ...
+    def dynamic_window(self, *, timeout: _Timeout = None) -> Window: ...
 
     # Failures
-    def shrink(self, *, timeout: float | None = None) -> Comm: ...
+    def shrink(self, *, timeout: _Timeout = None) -> Comm: ...
     def ishrink(self) -> Request[Comm]: ...
     def abort(self, code: SupportsIndex = 1) -> Never: ...
 
@@ -613,7 +611,7 @@ class Topology(Comm):
     @overload
     def neighbor_alltoall(
         self,
-        parts: list[Any] | tuple[Any, ...],
+        parts: _Parts,
         *,
         out: _Parts | None = None,
         stream: object = None,
@@ -626,7 +624,7 @@ class Topology(Comm):
     @overload
     def ineighbor_alltoall(
         self,
-        parts: list[Any] | tuple[Any, ...],
+        parts: _Parts,
         *,
         out: _Parts | None = None,
         stream: object = None,

@@ -11,10 +11,10 @@ from ucomm._util.arguments cimport integer, natural, rank_argument
 from ucomm.collectives.base.signature cimport (
     ALLGATHER, ALLGATHERV, ALLREDUCE, ALLTOALL, ALLTOALLV, ALLTOALLW, BARRIER, EXSCAN, GATHER,
     GATHERV, NEIGHBOR_ALLGATHER, NEIGHBOR_ALLGATHERV, NEIGHBOR_ALLTOALL, NEIGHBOR_ALLTOALLV,
-    NEIGHBOR_ALLTOALLW, REDUCE, SCAN)
+    NEIGHBOR_ALLTOALLW, REDUCE, SCAN, SCATTER, SCATTERV)
 from ucomm.collectives.calls.exchanges cimport (
-    init_alltoall, init_alltoallv, init_alltoallw, init_bcast, init_gather, init_gatherv,
-    init_scatter, init_scatterv)
+    init_alltoall, init_alltoallv, init_bcast, init_gather, init_gatherv, init_list_exchange,
+    init_scatter)
 from ucomm.collectives.calls.peers cimport Neighbors
 from ucomm.collectives.calls.reduce cimport init_reduce, init_reduce_scatter
 from ucomm.collectives.tasks.composite cimport start
@@ -121,29 +121,26 @@ cdef class Comm:
     @collective
     def barrier(self, *, stream=None, timeout=None):
         """Return once every rank has called this. With ``stream``, the streams meet too."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_barrier(team_of(self), BARRIER)).run(deadline)
+        return run(init_barrier(team_of(self), BARRIER), timeout)
 
     @collective
     def ibarrier(self, *, stream=None):
         """Start ``barrier``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_barrier(team_of(self), BARRIER)).release_to_caller()
+        return post(init_barrier(team_of(self), BARRIER))
 
     @collective
     def bcast(self, x=None, root=0, *, out=None, stream=None, timeout=None):
         """Return the root's ``x`` on every rank. In place: ``bcast(x, out=x)`` everywhere."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_bcast(team_of(self), x, root_of(self, root, "bcast"), out)).run(deadline)
+        return run(init_bcast(team_of(self), x, root_of(self, root, "bcast"), out), timeout)
 
     @collective
     def ibcast(self, x=None, root=0, *, out=None, stream=None):
         """Start ``bcast``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_bcast(
-            team_of(self), x, root_of(self, root, "bcast"), out)).release_to_caller()
+        return post(init_bcast(team_of(self), x, root_of(self, root, "bcast"), out))
 
     @collective
     def allreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None,
@@ -155,63 +152,54 @@ cdef class Comm:
         ``bor``, ``bxor``, or a function of two payloads. ``out`` may be ``x``. With
         ``reproducible``, the bits depend on neither the size of ``x`` nor where the ranks run.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_reduce(
-            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).run(deadline)
+        return run(init_reduce(team_of(self), ALLREDUCE, x, op, -1, out, reproducible), timeout)
 
     @collective
     def iallreduce(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``allreduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_reduce(
-            team_of(self), ALLREDUCE, x, op, -1, out, reproducible)).release_to_caller()
+        return post(init_reduce(team_of(self), ALLREDUCE, x, op, -1, out, reproducible))
 
     @collective
     def reduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None,
                timeout=None):
         """Like ``allreduce``, but only the root gets the result; the others get None."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_reduce(
-            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
-        ).run(deadline)
+        return run(init_reduce(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible),
+            timeout)
 
     @collective
     def ireduce(self, x, op="sum", root=0, *, out=None, bint reproducible=False, stream=None):
         """Start ``reduce``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_reduce(
-            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible)
-        ).release_to_caller()
+        return post(init_reduce(
+            team_of(self), REDUCE, x, op, root_of(self, root, "reduce"), out, reproducible))
 
     @collective
     def scan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks up to and including this one."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_reduce(team_of(self), SCAN, x, op, -1, out, reproducible)).run(deadline)
+        return run(init_reduce(team_of(self), SCAN, x, op, -1, out, reproducible), timeout)
 
     @collective
     def iscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``scan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_reduce(
-            team_of(self), SCAN, x, op, -1, out, reproducible)).release_to_caller()
+        return post(init_reduce(team_of(self), SCAN, x, op, -1, out, reproducible))
 
     @collective
     def exscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None, timeout=None):
         """Combine the ``x`` of the ranks before this one. Rank 0 gets None."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_reduce(team_of(self), EXSCAN, x, op, -1, out, reproducible)).run(deadline)
+        return run(init_reduce(team_of(self), EXSCAN, x, op, -1, out, reproducible), timeout)
 
     @collective
     def iexscan(self, x, op="sum", *, out=None, bint reproducible=False, stream=None):
         """Start ``exscan``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_reduce(
-            team_of(self), EXSCAN, x, op, -1, out, reproducible)).release_to_caller()
+        return post(init_reduce(team_of(self), EXSCAN, x, op, -1, out, reproducible))
 
     @collective
     def reduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
@@ -220,46 +208,40 @@ cdef class Comm:
 
         Without ``counts``, the rows are cut as ``numpy.array_split`` cuts them.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_reduce_scatter(
-            team_of(self), x, op, counts, out, reproducible)).run(deadline)
+        return run(init_reduce_scatter(team_of(self), x, op, counts, out, reproducible), timeout)
 
     @collective
     def ireduce_scatter(self, x, op="sum", counts=None, *, out=None, bint reproducible=False,
                         stream=None):
         """Start ``reduce_scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_reduce_scatter(
-            team_of(self), x, op, counts, out, reproducible)).release_to_caller()
+        return post(init_reduce_scatter(team_of(self), x, op, counts, out, reproducible))
 
     @collective
     def allgather(self, x, *, out=None, stream=None, timeout=None):
         """Return a list of every rank's ``x``; or fill ``out``, stacked or concatenated."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gather(team_of(self), ALLGATHER, x, -1, None, out)).run(deadline)
+        return run(init_gather(team_of(self), ALLGATHER, x, -1, None, out), timeout)
 
     @collective
     def iallgather(self, x, *, out=None, stream=None):
         """Start ``allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gather(team_of(self), ALLGATHER, x, -1, None, out)).release_to_caller()
+        return post(init_gather(team_of(self), ALLGATHER, x, -1, None, out))
 
     @collective
     def gather(self, x, root=0, *, out=None, stream=None, timeout=None):
         """Like ``allgather``, but only the root gets the result; the others get None."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gather(
-            team_of(self), GATHER, x, root_of(self, root, "gather"), None, out)).run(deadline)
+        return run(init_gather(
+            team_of(self), GATHER, x, root_of(self, root, "gather"), None, out), timeout)
 
     @collective
     def igather(self, x, root=0, *, out=None, stream=None):
         """Start ``gather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gather(
-            team_of(self), GATHER, x, root_of(self, root, "gather"), None, out)).release_to_caller()
+        return post(init_gather(team_of(self), GATHER, x, root_of(self, root, "gather"), None, out))
 
     @collective
     def allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
@@ -267,49 +249,43 @@ cdef class Comm:
 
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gatherv(
-            team_of(self), ALLGATHERV, x, -1, None, recv_counts, out)).run(deadline)
+        return run(init_gatherv(team_of(self), ALLGATHERV, x, -1, None, recv_counts, out), timeout)
 
     @collective
     def iallgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gatherv(
-            team_of(self), ALLGATHERV, x, -1, None, recv_counts, out)).release_to_caller()
+        return post(init_gatherv(team_of(self), ALLGATHERV, x, -1, None, recv_counts, out))
 
     @collective
     def gatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, but only the root gets the result; the others get None."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gatherv(
-            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out)
-        ).run(deadline)
+        return run(init_gatherv(
+            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out),
+            timeout)
 
     @collective
     def igatherv(self, x, root=0, *, recv_counts=None, out=None, stream=None):
         """Start ``gatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gatherv(
-            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out)
-        ).release_to_caller()
+        return post(init_gatherv(
+            team_of(self), GATHERV, x, root_of(self, root, "gatherv"), None, recv_counts, out))
 
     @collective
     def scatter(self, parts=None, root=0, *, out=None, stream=None, timeout=None):
         """Return this rank's item of the root's list, or its equal share of the root's rows."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_scatter(
-            team_of(self), parts, root_of(self, root, "scatter"), out)).run(deadline)
+        return run(init_scatter(
+            team_of(self), SCATTER, parts, None, root_of(self, root, "scatter"), out), timeout)
 
     @collective
     def iscatter(self, parts=None, root=0, *, out=None, stream=None):
         """Start ``scatter``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_scatter(
-            team_of(self), parts, root_of(self, root, "scatter"), out)).release_to_caller()
+        return post(
+            init_scatter(team_of(self), SCATTER, parts, None, root_of(self, root, "scatter"), out))
 
     @collective
     def scatterv(self, x=None, counts=None, root=0, *, out=None, stream=None, timeout=None):
@@ -317,17 +293,16 @@ cdef class Comm:
 
         Only the root's ``counts`` matter. Without them, rows are cut as by ``numpy.array_split``.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_scatterv(
-            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).run(deadline)
+        return run(init_scatter(
+            team_of(self), SCATTERV, x, counts, root_of(self, root, "scatterv"), out), timeout)
 
     @collective
     def iscatterv(self, x=None, counts=None, root=0, *, out=None, stream=None):
         """Start ``scatterv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_scatterv(
-            team_of(self), x, counts, root_of(self, root, "scatterv"), out)).release_to_caller()
+        return post(
+            init_scatter(team_of(self), SCATTERV, x, counts, root_of(self, root, "scatterv"), out))
 
     @collective
     def alltoall(self, parts, *, out=None, stream=None, timeout=None):
@@ -335,15 +310,14 @@ cdef class Comm:
 
         ``parts`` is a list, or an array that is cut evenly along axis 0; the result is the same.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).run(deadline)
+        return run(init_alltoall(team_of(self), ALLTOALL, None, parts, out), timeout)
 
     @collective
     def ialltoall(self, parts, *, out=None, stream=None):
         """Start ``alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoall(team_of(self), ALLTOALL, None, parts, out)).release_to_caller()
+        return post(init_alltoall(team_of(self), ALLTOALL, None, parts, out))
 
     @collective
     def alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None, timeout=None):
@@ -351,17 +325,15 @@ cdef class Comm:
 
         Giving ``recv_counts`` saves a copy. With a longer ``out``, ``array`` is its filled prefix.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoallv(
-            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).run(deadline)
+        return run(
+            init_alltoallv(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out), timeout)
 
     @collective
     def ialltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoallv(
-            team_of(self), ALLTOALLV, None, x, counts, recv_counts, out)).release_to_caller()
+        return post(init_alltoallv(team_of(self), ALLTOALLV, None, x, counts, recv_counts, out))
 
     @collective
     def alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
@@ -369,17 +341,15 @@ cdef class Comm:
 
         Each view is an array with its own dtype, strides and address, or None for nothing.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoallw(
-            team_of(self), ALLTOALLW, None, send_views, recv_views)).run(deadline)
+        return run(
+            init_list_exchange(team_of(self), ALLTOALLW, None, send_views, recv_views), timeout)
 
     @collective
     def ialltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoallw(
-            team_of(self), ALLTOALLW, None, send_views, recv_views)).release_to_caller()
+        return post(init_list_exchange(team_of(self), ALLTOALLW, None, send_views, recv_views))
 
     # Groups and new communicators
 
@@ -391,13 +361,12 @@ cdef class Comm:
     @collective
     def dup(self, *, timeout=None):
         """Return a communicator of the same ranks and topology, whose traffic is separate."""
-        cdef double deadline = deadline_of(timeout)
-        return start(init_dup(team_of(self), self._like)).run(deadline)
+        return run(init_dup(team_of(self), self._like), timeout)
 
     @collective
     def idup(self):
         """Start ``dup``, and return its Request."""
-        return start(init_dup(team_of(self), self._like)).release_to_caller()
+        return post(init_dup(team_of(self), self._like))
 
     @property
     def _team(self):
@@ -413,13 +382,12 @@ cdef class Comm:
 
         Equal keys keep the ranks' order. A rank whose color is None gets None.
         """
-        cdef double deadline = deadline_of(timeout)
-        return start(init_split(team_of(self), color, key, comm_of)).run(deadline)
+        return run(init_split(team_of(self), color, key, comm_of), timeout)
 
     @collective
     def isplit(self, color, key=0):
         """Start ``split``, and return its Request."""
-        return start(init_split(team_of(self), color, key, comm_of)).release_to_caller()
+        return post(init_split(team_of(self), color, key, comm_of))
 
     @collective
     def split_by_host(self, *, timeout=None):
@@ -437,35 +405,32 @@ cdef class Comm:
 
         Ranks may pass different groups if those are disjoint.
         """
-        cdef double deadline = deadline_of(timeout)
-        return start(init_create(team_of(self), group, comm_of)).run(deadline)
+        return run(init_create(team_of(self), group, comm_of), timeout)
 
     @collective
     def icreate(self, group):
         """Start ``create``, and return its Request."""
-        return start(init_create(team_of(self), group, comm_of)).release_to_caller()
+        return post(init_create(team_of(self), group, comm_of))
 
     @collective
     def cart(self, dims, periods=False, *, timeout=None):
         """Return these ranks as a grid, in C order. A zero in ``dims`` is filled in."""
-        cdef double deadline = deadline_of(timeout)
-        return start(init_cart(team_of(self), dims, periods)).run(deadline)
+        return run(init_cart(team_of(self), dims, periods), timeout)
 
     @collective
     def icart(self, dims, periods=False):
         """Start ``cart``, and return its Request."""
-        return start(init_cart(team_of(self), dims, periods)).release_to_caller()
+        return post(init_cart(team_of(self), dims, periods))
 
     @collective
     def graph(self, sources, destinations, *, timeout=None):
         """Return these ranks as a directed graph. Each names its own edges, in and out."""
-        cdef double deadline = deadline_of(timeout)
-        return start(init_graph(team_of(self), sources, destinations)).run(deadline)
+        return run(init_graph(team_of(self), sources, destinations), timeout)
 
     @collective
     def igraph(self, sources, destinations):
         """Start ``graph``, and return its Request."""
-        return start(init_graph(team_of(self), sources, destinations)).release_to_caller()
+        return post(init_graph(team_of(self), sources, destinations))
 
     def free(self):
         """Let go of the communicator, as dropping it does. Pending requests still complete."""
@@ -476,8 +441,7 @@ cdef class Comm:
     @collective
     def window(self, array, *, timeout=None):
         """Return a Window over every rank's ``array``, which may have any size, or be None."""
-        cdef double deadline = deadline_of(timeout)
-        return start(windows().create_window(team_of(self), array)).run(deadline)
+        return run(windows().create_window(team_of(self), array), timeout)
 
     @collective
     def allocate_window(self, shape, dtype=float, *, bint shared=False, timeout=None):
@@ -485,14 +449,12 @@ cdef class Comm:
 
         With ``shared``, the ranks of a host can also view each other's by ``shared_array``.
         """
-        cdef double deadline = deadline_of(timeout)
-        return start(windows().allocate_window(team_of(self), shape, dtype, shared)).run(deadline)
+        return run(windows().allocate_window(team_of(self), shape, dtype, shared), timeout)
 
     @collective
     def dynamic_window(self, *, timeout=None):
         """Return a Window without memory, to which each rank can ``attach`` arrays."""
-        cdef double deadline = deadline_of(timeout)
-        return start(windows().create_dynamic_window(team_of(self))).run(deadline)
+        return run(windows().create_dynamic_window(team_of(self)), timeout)
 
     # Failures
 
@@ -525,7 +487,8 @@ cdef class Comm:
         shared = team_of(self).may_share_memory
         return {
             collective: [
-                name for name in selection.names(collective) if shared or name[:3] != "shm"]
+                name for name in selection.names(collective)
+                if shared or not selection.needs_shared_memory(name)]
             for collective in selection.TABLE}
 
     def set_algorithm(self, collective, algorithm):
@@ -565,84 +528,72 @@ cdef class Topology(Comm):
     @collective
     def neighbor_allgather(self, x, *, out=None, stream=None, timeout=None):
         """Send ``x`` to every destination, and return a block per source, like ``allgather``."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gather(
-            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).run(deadline)
+        return run(
+            init_gather(team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out), timeout)
 
     @collective
     def ineighbor_allgather(self, x, *, out=None, stream=None):
         """Start ``neighbor_allgather``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gather(
-            team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out)).release_to_caller()
+        return post(init_gather(team_of(self), NEIGHBOR_ALLGATHER, x, -1, self.neighbors, out))
 
     @collective
     def neighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None, timeout=None):
         """Like ``allgatherv``, with the rows of each source."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_gatherv(
-            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
-        ).run(deadline)
+        return run(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out), timeout)
 
     @collective
     def ineighbor_allgatherv(self, x, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_allgatherv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_gatherv(
-            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out)
-        ).release_to_caller()
+        return post(init_gatherv(
+            team_of(self), NEIGHBOR_ALLGATHERV, x, -1, self.neighbors, recv_counts, out))
 
     @collective
     def neighbor_alltoall(self, parts, *, out=None, stream=None, timeout=None):
         """Like ``alltoall``, with a block for each destination and a block from each source."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoall(
-            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).run(deadline)
+        return run(
+            init_alltoall(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out), timeout)
 
     @collective
     def ineighbor_alltoall(self, parts, *, out=None, stream=None):
         """Start ``neighbor_alltoall``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoall(
-            team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out)).release_to_caller()
+        return post(init_alltoall(team_of(self), NEIGHBOR_ALLTOALL, self.neighbors, parts, out))
 
     @collective
     def neighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None,
                            timeout=None):
         """Like ``alltoallv``, with a count for each destination and for each source."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoallv(
-            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
-        ).run(deadline)
+        return run(init_alltoallv(
+            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out),
+            timeout)
 
     @collective
     def ineighbor_alltoallv(self, x, counts, *, recv_counts=None, out=None, stream=None):
         """Start ``neighbor_alltoallv``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoallv(
-            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out)
-        ).release_to_caller()
+        return post(init_alltoallv(
+            team_of(self), NEIGHBOR_ALLTOALLV, self.neighbors, x, counts, recv_counts, out))
 
     @collective
     def neighbor_alltoallw(self, send_views, recv_views, *, stream=None, timeout=None):
         """Like ``alltoallw``, with a view for each destination and for each source."""
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(init_alltoallw(
-            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
-        ).run(deadline)
+        return run(init_list_exchange(
+            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views), timeout)
 
     @collective
     def ineighbor_alltoallw(self, send_views, recv_views, *, stream=None):
         """Start ``neighbor_alltoallw``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(init_alltoallw(
-            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views)
-        ).release_to_caller()
+        return post(init_list_exchange(
+            team_of(self), NEIGHBOR_ALLTOALLW, self.neighbors, send_views, recv_views))
 
 
 @cython.final
@@ -675,13 +626,12 @@ cdef class Cart(Topology):
     @collective
     def sub(self, keep, *, timeout=None):
         """Return the grid through this rank along the axes for which ``keep`` is true."""
-        cdef double deadline = deadline_of(timeout)
-        return start(self.init_sub(keep)).run(deadline)
+        return run(self.init_sub(keep), timeout)
 
     @collective
     def isub(self, keep):
         """Start ``sub``, and return its Request."""
-        return start(self.init_sub(keep)).release_to_caller()
+        return post(self.init_sub(keep))
 
     cdef Collective init_sub(self, keep):
         return init_topology(team_of(self), "sub", self._topo.sub(self.rank, keep), topology_of)
@@ -693,17 +643,16 @@ cdef class Cart(Topology):
         ``width`` is one number or one per axis. Cells beyond an edge that is not periodic are left
         alone, and so are the corners unless asked for. Returns ``grid``.
         """
-        cdef double deadline = deadline_of(timeout)
         _scope = collective_scope(self, stream, True)
-        return start(self.init_halo_exchange(
-            team_of(self), self.grid, self.halo_plans, grid, width, corners)).run(deadline)
+        return run(self.init_halo_exchange(
+            team_of(self), self.grid, self.halo_plans, grid, width, corners), timeout)
 
     @collective
     def ihalo_exchange(self, grid, width=1, *, bint corners=False, stream=None):
         """Start ``halo_exchange``, and return its Request."""
         _scope = collective_scope(self, stream, False)
-        return start(self.init_halo_exchange(
-            team_of(self), self.grid, self.halo_plans, grid, width, corners)).release_to_caller()
+        return post(self.init_halo_exchange(
+            team_of(self), self.grid, self.halo_plans, grid, width, corners))
 
 
 @cython.final
@@ -766,6 +715,17 @@ cdef object windows():
     from ucomm.comm import window  # which would delay the start of every job
 
     return window
+
+
+cdef inline object run(Collective request, timeout):
+    """Start a collective, and wait for its result. A bad timeout keeps it from starting."""
+    cdef double deadline = deadline_of(timeout)
+    return start(request).run(deadline)
+
+
+cdef inline Request post(Collective request):
+    """Start a collective, and return its Request."""
+    return start(request).release_to_caller()
 
 
 cdef inline int root_of(Comm comm, root, str call) except -1:

@@ -11,6 +11,7 @@ from libc.stdint cimport int64_t
 
 from ucomm._util.arguments cimport integer, natural, rank_argument
 from ucomm.collectives.base.free_list cimport FreeList, take_from
+from ucomm.collectives.calls.array_args cimport itemsize_of
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, buffer_of, device_error, dtype_text, find_bounds, is_plain,
     new_like, overlap, parse_buffer, result_of, same_memory, same_shape, same_type,
@@ -258,11 +259,8 @@ cdef int require_alike(Buffer source, Buffer output) except -1:
 
 cdef inline int describe_type(RmaArgs* args, const BufferView* view, owner) except -1:
     args.nbytes, args.dtype = view.descriptor.nbytes, view.descriptor.dtype
-    if is_plain(owner):
-        args.fingerprint, args.itemsize = 0, cnp.PyArray_ITEMSIZE(<cnp.ndarray>owner)
-    else:
-        args.fingerprint = type_fingerprint(<Buffer>owner)
-        args.itemsize = cnp.PyArray_ITEMSIZE((<Buffer>owner).array)
+    args.fingerprint = 0 if is_plain(owner) else type_fingerprint(<Buffer>owner)
+    args.itemsize = itemsize_of(owner)
     return 0
 
 

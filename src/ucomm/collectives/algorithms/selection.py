@@ -26,17 +26,6 @@ class Placement(enum.Flag):
     """On several hosts, some of them sharing one."""
 
 
-class Executor(enum.Enum):
-    """What runs an algorithm."""
-
-    SCHEDULE = enum.auto()
-    """Point-to-point messages, by a schedule from this package."""
-    SHM = enum.auto()
-    """Shared memory, from which each rank reads all that it needs."""
-    SHM_SLICED = enum.auto()
-    """Shared memory, in which each rank reduces one slice for all."""
-
-
 class Rule(NamedTuple):
     """An algorithm, and the calls that it fits: those within all of these limits."""
 
@@ -146,12 +135,11 @@ _ONLY_ON_REQUEST = {
     "allgather": ("direct",),
 }
 _ORDERED = frozenset({"shm_direct", "shm_sliced", "gather_fold", "pairwise"})
-_EXECUTORS = {"shm": Executor.SHM, "shm_direct": Executor.SHM, "shm_sliced": Executor.SHM_SLICED}
 
 
-def executor_of(algorithm: str) -> Executor:
-    """Return what runs the algorithm of this name."""
-    return _EXECUTORS.get(algorithm, Executor.SCHEDULE)
+def needs_shared_memory(algorithm: str) -> bool:
+    """Return whether the algorithm runs on shared memory, and not by a schedule."""
+    return algorithm.startswith("shm")
 
 
 def keeps_order(algorithm: str) -> bool:
@@ -217,7 +205,7 @@ def by_size(
     size, host_sizes = len(hosts), Counter(hosts).values()
 
     def usable(algorithm: str) -> bool:
-        if executor_of(algorithm) is not Executor.SCHEDULE and placement is not Placement.SHARED:
+        if needs_shared_memory(algorithm) and placement is not Placement.SHARED:
             return False
         return not ordered or size <= 2 or keeps_order(algorithm)
 

@@ -14,8 +14,6 @@ cdef Buffer parse_object_rows(BufferView* view, x, int kind)
 cdef object new_rows(BufferView* view, owner, int64_t rows)
 cdef object describe_rows(BufferView* rows, const BufferView* whole, owner, int64_t start,
                           int64_t stop)
-cdef int set_strided_rows(Exchange request, BufferView* block, const BufferView* whole, owner,
-                          int64_t start, int64_t stop) except -1
 cdef Displacements parse_counts(counts, int length, int kind, str name)
 cdef Displacements cut_rows(const BufferView* view, counts, int length, int kind)
 cdef int refuse_unequal_blocks(int64_t rows, int count, int kind) except -1
@@ -23,6 +21,7 @@ cdef int require_item_count(items, int count, int kind, str name) except -1
 cdef int compare_types(int kind, input, output) except -1
 cdef bint is_same_rows(inner, whole, int64_t start, int64_t stop) except -1
 cdef bint is_same_array(first, second) except -1
+cdef int require_same_array(int kind, input, output) except -1
 cdef bint may_overlap(list written, list read) except -1
 
 
@@ -156,6 +155,6 @@ cdef inline int set_rows(Exchange request, BufferView* block, const BufferView* 
                          int64_t start, int64_t stop) except -1:
     """Make rows of an array, as in ``describe_rows``, the memory of one of a request's blocks."""
     if not is_dense(whole):
-        return set_strided_rows(request, block, whole, owner, start, stop)
+        return request.keep(describe_rows(block, whole, owner, start, stop))
     describe_dense_rows(block, whole, owner, start, stop)
     return 0

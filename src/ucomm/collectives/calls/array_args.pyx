@@ -10,7 +10,7 @@ from libc.stdint cimport INT64_MAX, int64_t
 
 from ucomm._util.arguments cimport integer, natural
 from ucomm.collectives.base.signature cimport kind_name
-from ucomm.collectives.tasks.request cimport Displacements, Exchange, new_displacements, total_of
+from ucomm.collectives.tasks.request cimport Displacements, new_displacements, total_of
 from ucomm.core.buffers.buffer cimport (
     Buffer, callers_memory, find_bounds, is_plain, same_memory, same_type, type_name)
 from ucomm.core.datatype.view cimport AS_NUMPY, OPAQUE, BufferView
@@ -61,11 +61,6 @@ cdef object describe_rows(BufferView* rows, const BufferView* whole, owner, int6
         describe_dense_rows(rows, whole, owner, start, stop)
         return None
     return view_buffer(rows, (<Buffer>owner).cut((start, ...) if stop < 0 else slice(start, stop)))
-
-
-cdef int set_strided_rows(Exchange request, BufferView* block, const BufferView* whole, owner,
-                          int64_t start, int64_t stop) except -1:
-    return request.keep(describe_rows(block, whole, owner, start, stop))
 
 
 # Counts
@@ -148,6 +143,13 @@ cdef bint is_same_array(first, second) except -1:
         return True
     cdef Buffer buffer = to_buffer(first)
     return same_memory(&buffer.view, buffer, to_buffer(second))
+
+
+cdef int require_same_array(int kind, input, output) except -1:
+    if not is_same_array(input, output):
+        raise ValueError(
+            f"{kind_name(kind)}: x and out overlap in memory without being the same array")
+    return 0
 
 
 cdef inline int64_t bytes_of(cnp.ndarray array) noexcept:

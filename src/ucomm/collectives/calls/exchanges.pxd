@@ -6,17 +6,12 @@ from ucomm.collectives.tasks.team cimport Team
 
 cdef Collective init_bcast(Team team, x, int root, out)
 cdef Collective sized_bcast(Exchange request)
-cdef Collective init_scatter(Team team, parts, int root, out)
-cdef Collective init_scatterv(Team team, x, counts, int root, out)
-
-
+cdef Collective init_scatter(Team team, int kind, x, counts, int root, out)
 cdef ListResult gather_payloads(Team team, int kind, int family, x, int root)
 cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbors, out)
 cdef Collective init_gatherv(
     Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out)
-
-
 cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, out)
 cdef Collective init_alltoallv(
     Team team, int kind, Neighbors neighbors, x, counts, recv_counts, out)
-cdef Collective init_alltoallw(Team team, int kind, Neighbors neighbors, send_views, recv_views)
+cdef ListResult init_list_exchange(Team team, int kind, Neighbors neighbors, items, out)

@@ -7,22 +7,25 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
 from ucomm.collectives.base.queue cimport NOBODY
-from ucomm.collectives.base.signature cimport BCAST, SCATTER, SCATTERV, kind_name
+from ucomm.collectives.base.signature cimport (
+    ALLTOALLW, BCAST, NEIGHBOR_ALLTOALLW, SCATTER, kind_name)
 from ucomm.collectives.calls.array_args cimport (
     are_host_arrays, cut_rows, have_same_rows, holds_objects, is_array, is_same_array, is_same_rows,
     may_overlap, new_rows, parse_object_rows, parse_payload, parse_rows, parse_target,
-    require_item_count, require_same_type, rows_per_block, to_buffer, view_buffer)
+    require_item_count, require_same_array, require_same_type, rows_per_block, to_buffer,
+    view_buffer)
 from ucomm.collectives.calls.peers cimport Neighbors, open_bcast, open_exchange
 from ucomm.collectives.calls.results cimport (
-    ArrayExchange, ConcatResult, ListResult, OneResult, apart_from_outs, call_from, expect_objects,
-    expect_rows, new_concat_result, new_list_result, new_one_result, parse_rows_output,
+    ArrayExchange, ConcatResult, ListResult, OneResult, apart_from_outs, call_from, concat_results,
+    expect_objects, expect_rows, gets_result, list_results, one_results, parse_rows_output,
     receive_into_list, receive_rows, require_own_rows, send_rows, sign_rows, wait_for_device,
-    wait_for_target, zero_block)
+    wait_for_target, zero_missing_blocks)
 from ucomm.collectives.tasks.composite cimport Composite, new_composite
 from ucomm.collectives.tasks.request cimport (
-    Collective, Displacements, Exchange, Reduction, even_displacements, follow_device, incoming,
-    keep_own_blocks_on_device, new_reduction, open_table, outgoing, release_blocks, set_outgoing)
-from ucomm.collectives.tasks.team cimport BY_SCHEDULE, SET_UP, Algorithm, Team, choose
+    Collective, Displacements, Exchange, Reduction, even_displacements, follow_device,
+    has_new_memory, incoming, keep_own_blocks_on_device, new_reduction, open_table, outgoing,
+    release_blocks, set_outgoing)
+from ucomm.collectives.tasks.team cimport SET_UP, Algorithm, Team, choose
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, as_buffer, callers_memory, device_error, parse_buffer, require_disjoint,
     result_of, same_memory, type_name, views_overlap)
@@ -37,14 +40,22 @@ import numpy as np
 
 from ucomm.errors import MismatchError, ShapeMismatchError, TypeMismatchError
 
-
-# The broadcast and the scatters: the calls in which only the root has data.
-
 cnp.import_array()
 
 cdef enum:
     HEADER_ONLY = 255  # as a form: the data is the descriptor of a payload that follows
 
+
+cdef inline Exchange new_exchange(FreeList free_list, Team team, int kind, int root,
+                                  Neighbors neighbors, bint fills_host_array):
+    """Return a task of the free list's class, whose blocks have their peers."""
+    cdef Exchange request = <Exchange>take_from(free_list)
+    request.fills_host_array = fills_host_array
+    open_exchange(request, team, kind, root, neighbors)
+    return request
+
+
+# The broadcast and the scatters: the calls in which only the root has data.
 
 cdef inline int receive_into(OneResult request, out) except -1:
     """Have the one incoming block fill ``out``, unless that is None."""
@@ -60,14 +71,10 @@ cdef inline bint overlaps_out(OneResult request, const BufferView* view, owner) 
         view, owner, incoming(request, 0), request.target)
 
 
-cdef inline int check_own_block(OneResult request, int index, const BufferView* view,
-                                owner) except -1:
+cdef int check_own_block(OneResult request, int index, const BufferView* view, owner) except -1:
     """On the root, allow ``out`` to overlap the data only if it is exactly the root's own block."""
-    return require_own_block(request, index, owner) if overlaps_out(request, view, owner) else 0
-
-
-cdef int require_own_block(OneResult request, int index, owner) except -1:
-    if not same_memory(outgoing(request, index), to_buffer(owner), to_buffer(request.target)):
+    if overlaps_out(request, view, owner) and not same_memory(
+            outgoing(request, index), to_buffer(owner), to_buffer(request.target)):
         raise ValueError(
             f"{kind_name(request.task.signature.kind)}: out overlaps the data without being this "
             "rank's part of it")
@@ -78,8 +85,7 @@ cdef int require_own_block(OneResult request, int index, owner) except -1:
 # it in a first step, which carries all of a small payload.
 
 cdef Collective init_bcast(Team team, x, int root, out):
-    """Return the task of ``bcast``."""
-    cdef OneResult request = new_one_result()
+    cdef OneResult request = <OneResult>take_from(one_results)
     cdef bint is_root = team.queue.rank == root
     cdef bint in_place = is_root and out is x and out is not None
     request.fills_host_array = type(out) is cnp.ndarray
@@ -110,8 +116,7 @@ cdef Collective sized_bcast(Exchange request):
 
 
 cdef inline bint splits_payload(Algorithm algorithm) except -1:
-    return algorithm.runner == BY_SCHEDULE and algorithm.name in (
-        "scatter_allgather", "two_level_ring")
+    return algorithm.by_schedule and algorithm.name in ("scatter_allgather", "two_level_ring")
 
 
 cdef Reduction init_large_bcast(Exchange request, Algorithm algorithm):
@@ -128,14 +133,6 @@ cdef Reduction init_large_bcast(Exchange request, Algorithm algorithm):
     return step
 
 
-@cython.final
-cdef class BcastHeader(Exchange):
-    """The first step of a broadcast, whose incoming block is left as it came."""
-
-    cdef object finalize(self):
-        self.raise_failure()
-
-
 def bcast_in_two_steps(Exchange request):
     """Send a small payload down a tree; for a large one, its descriptor and then the data."""
     cdef Team team = request.team
@@ -146,7 +143,7 @@ def bcast_in_two_steps(Exchange request):
     cdef bint is_root = team.queue.rank == root
     cdef BufferView* block = &request.state.views[0]
     cdef Descriptor payload = block.descriptor
-    cdef BcastHeader first_step = BcastHeader.__new__(BcastHeader)
+    cdef Exchange first_step = Exchange.__new__(Exchange)
     open_table(first_step, team, BCAST, BCAST, is_root, not is_root, root)
     first_step.algorithm = despite_interrupt(lambda: team.named(
         BCAST, "two_level" if large.name == "two_level_ring" else "binomial"))
@@ -181,48 +178,32 @@ def bcast_in_two_steps(Exchange request):
 
 # Scatter
 
-cdef Collective init_scatter(Team team, parts, int root, out):
-    """Return the task of ``scatter``."""
-    cdef OneResult request = new_one_result()
+cdef Collective init_scatter(Team team, int kind, x, counts, int root, out):
+    """Return the task of ``scatter`` or ``scatterv``."""
+    cdef OneResult request = <OneResult>new_exchange(
+        one_results, team, kind, root, None, type(out) is cnp.ndarray)
+    cdef BufferView* view = &request.source_view
+    cdef Displacements displacements
     cdef int size = team.queue.size
-    request.fills_host_array = type(out) is cnp.ndarray
-    open_exchange(request, team, SCATTER, root, None)
     receive_into(request, out)
     if team.queue.rank != root:
         return request
-    if isinstance(parts, (list, tuple)):
-        require_item_count(parts, size, SCATTER, "parts")
-        scatter_items(request, parts)
+    if kind == SCATTER and isinstance(x, (list, tuple)):
+        require_item_count(x, size, kind, "parts")
+        scatter_items(request, x)
+        return request
+    if holds_objects(x):
+        request.source = parse_object_rows(view, x, kind)
     else:
-        parse_source(request, parts, SCATTER)
-        scatter_rows(request, NULL, rows_per_block(&request.source_view, size, SCATTER))
-    return request
-
-
-cdef Collective init_scatterv(Team team, x, counts, int root, out):
-    """Return the task of ``scatterv``."""
-    cdef OneResult request = new_one_result()
-    cdef const BufferView* view = &request.source_view
-    cdef Displacements displacements
-    cdef int size = team.queue.size
-    request.fills_host_array = type(out) is cnp.ndarray
-    open_exchange(request, team, SCATTERV, root, None)
-    receive_into(request, out)
-    if team.queue.rank == root:
-        parse_source(request, x, SCATTERV)
+        request.source = parse_rows(view, x, kind)
+    if kind == SCATTER:
+        scatter_rows(request, NULL, rows_per_block(view, size, kind))
+    else:
         displacements = (
             even_displacements(view.descriptor.shape[0], size) if counts is None
-            else cut_rows(view, counts, size, SCATTERV))
+            else cut_rows(view, counts, size, kind))
         scatter_rows(request, displacements.values, 0)
     return request
-
-
-cdef inline int parse_source(OneResult request, x, int kind) except -1:
-    if holds_objects(x):
-        request.source = parse_object_rows(&request.source_view, x, kind)
-    else:
-        request.source = parse_rows(&request.source_view, x, kind)
-    return 0
 
 
 cdef int scatter_items(OneResult request, items) except -1:
@@ -259,9 +240,6 @@ cdef inline int scatter_rows(OneResult request, const int64_t* starts, int64_t r
 
 # The gathers and allgathers: the calls in which every rank contributes one payload.
 
-cnp.import_array()
-
-
 cdef inline int send_source(ArrayExchange request, source) except -1:
     """Send all of the source, which ``source_view`` describes, to every destination."""
     cdef int index
@@ -269,10 +247,6 @@ cdef inline int send_source(ArrayExchange request, source) except -1:
     for index in range(request.state.sends):
         set_outgoing(request, index, &request.source_view)
     return 0
-
-
-cdef inline bint gets_result(Team team, int root) noexcept:
-    return root < 0 or root == team.queue.rank
 
 
 cdef ListResult gather_payloads(Team team, int kind, int family, x, int root):
@@ -284,13 +258,12 @@ cdef ListResult gather_payloads(Team team, int kind, int family, x, int root):
 
 cdef Collective init_gather(Team team, int kind, x, int root, Neighbors neighbors, out):
     """Return the task of ``gather``, ``allgather`` or ``neighbor_allgather``."""
-    if not gets_result(team, root):
+    if 0 <= root != team.queue.rank:
         out = None
     if out is not None and not isinstance(out, (list, tuple)):
         return gather_into_array(team, kind, x, root, neighbors, out)
-    cdef ListResult request = new_list_result()
-    request.fills_host_array = are_host_arrays(out)
-    open_exchange(request, team, kind, root, neighbors)
+    cdef ListResult request = <ListResult>new_exchange(
+        list_results, team, kind, root, neighbors, are_host_arrays(out))
     send_source(request, parse_payload(&request.source_view, x))
     if out is not None:
         receive_into_list(request, out, "out")
@@ -327,12 +300,9 @@ cdef class StackResult(ArrayExchange):
     cdef list pieces  # the first blocks, while it is being finalized
 
     cdef object finalize(self):
-        cdef bint in_place = self.share >= 0 and self.pieces is None
         cdef int index
         self.raise_failure()
-        for index in range(self.state.receives):
-            in_place &= not incoming(self, index).owns_data
-        if not in_place:
+        if self.share < 0 or self.pieces is not None or has_new_memory(self):
             pieces = self.pieces = self.pieces or []
             for index in range(len(pieces), self.state.receives):
                 pieces.append(self.piece(index))
@@ -409,9 +379,8 @@ cdef object as_item(number, Buffer target, str call):
 
 
 cdef Collective gather_into_array(Team team, int kind, x, int root, Neighbors neighbors, out):
-    cdef StackResult request = <StackResult>take_from(stack_results)
-    request.fills_host_array = type(out) is cnp.ndarray
-    open_exchange(request, team, kind, root, neighbors)
+    cdef StackResult request = <StackResult>new_exchange(
+        stack_results, team, kind, root, neighbors, type(out) is cnp.ndarray)
     send_source(request, parse_payload(&request.source_view, x))
     cdef BufferView* out_view = &request.target_view
     request.target = target = parse_buffer(out_view, out, "out")
@@ -461,22 +430,31 @@ cdef inline bint is_stack(
         source is None or have_same_rows(view, source, out_view, target, 1))
 
 
+cdef inline ConcatResult open_rows(Team team, int kind, int root, Neighbors neighbors, x, out):
+    """Return a task that sends rows of ``x``, and concatenates those that arrive."""
+    cdef ConcatResult request = <ConcatResult>new_exchange(
+        concat_results, team, kind, root, neighbors, type(x if out is None else out) is cnp.ndarray)
+    request.source = parse_rows(&request.source_view, x, kind)
+    sign_rows(request, &request.source_view, request.source)
+    return request
+
+
+cdef inline bint overlaps_target(ConcatResult request) except -1:
+    return views_overlap(&request.source_view, request.source, &request.target_view, request.target)
+
+
 cdef Collective init_gatherv(
         Team team, int kind, x, int root, Neighbors neighbors, recv_counts, out):
     """Return the task of ``gatherv``, ``allgatherv`` or ``neighbor_allgatherv``."""
     if holds_objects(x):
         return gather_object_rows(team, kind, x, root, neighbors, recv_counts, out)
-    cdef ConcatResult request = new_concat_result()
-    request.fills_host_array = type(x if out is None else out) is cnp.ndarray
-    open_exchange(request, team, kind, root, neighbors)
-    send_source(request, parse_rows(&request.source_view, x, kind))
-    sign_rows(request, &request.source_view, request.source)
+    cdef ConcatResult request = open_rows(team, kind, root, neighbors, x, out)
+    send_source(request, request.source)
     request.returns_counts = True
-    if not gets_result(team, root):
+    if not gets_result(request):
         return request
     expect_rows(request, recv_counts, out)
-    request.in_place = out is not None and views_overlap(
-        &request.source_view, request.source, &request.target_view, request.target)
+    request.in_place = out is not None and overlaps_target(request)
     if request.in_place and neighbors is not None:
         raise ValueError(f"{kind_name(kind)}: x and out overlap in memory")
     cdef const int64_t* own
@@ -492,39 +470,18 @@ cdef Collective gather_object_rows(
     cdef Buffer array = parse_object_rows(&view, x, kind)
     cdef ListResult request = init_gather(team, kind, x, root, neighbors, None)
     sign_rows(request, &view, array)
-    if gets_result(team, root):
+    if gets_result(request):
         expect_objects(request, array, recv_counts, out)
     return request
 
 
 # The all-to-alls: the calls in which a rank has a block for every rank, or every neighbour.
 
-cnp.import_array()
-
-
-# Rows of one array
-
-cdef inline ConcatResult open_rows(Team team, int kind, Neighbors neighbors, x, out):
-    cdef ConcatResult request = new_concat_result()
-    request.fills_host_array = type(x if out is None else out) is cnp.ndarray
-    open_exchange(request, team, kind, -1, neighbors)
-    request.source = parse_rows(&request.source_view, x, kind)
-    sign_rows(request, &request.source_view, request.source)
-    return request
-
-
-cdef inline bint overlaps_target(ConcatResult request) except -1:
-    return views_overlap(&request.source_view, request.source, &request.target_view, request.target)
-
-
 cdef int copy_source(ConcatResult request) except -1:
     """Send from a copy where ``out`` is ``x``, or blocks would be overwritten before they left."""
     cdef Buffer source = to_buffer(request.source)
-    if source.source is not to_buffer(request.target).source and not is_same_array(
-            source, request.target):
-        raise ValueError(
-            f"{kind_name(request.task.signature.kind)}: x and out overlap in memory without "
-            "being the same array")
+    if source.source is not to_buffer(request.target).source:
+        require_same_array(request.task.signature.kind, source, request.target)
     request.source = view_buffer(&request.source_view, source.copy())
     return 0
 
@@ -532,10 +489,10 @@ cdef int copy_source(ConcatResult request) except -1:
 cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, out):
     """Return the task of ``alltoall`` or ``neighbor_alltoall``."""
     if type(parts) is not cnp.ndarray and isinstance(parts, (list, tuple)):
-        return exchange_items(team, kind, neighbors, parts, out, False)
+        return init_list_exchange(team, kind, neighbors, parts, out)
     if holds_objects(parts):
         return exchange_equal_object_rows(team, kind, neighbors, parts, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, parts, out)
+    cdef ConcatResult request = open_rows(team, kind, -1, neighbors, parts, out)
     cdef int sends = request.state.sends
     cdef int receives = request.state.receives
     cdef int64_t rows = rows_per_block(&request.source_view, sends, kind)
@@ -562,8 +519,8 @@ cdef Collective init_alltoall(Team team, int kind, Neighbors neighbors, parts, o
     request.laid_out = request.target is not None
     for index in range(receives if request.laid_out else 0):
         receive_rows(request, index, index * incoming_rows, (index + 1) * incoming_rows)
-        if out is None and incoming(request, index).peer == NOBODY:
-            zero_block(request, index)
+    if request.guessed and neighbors is not None:
+        zero_missing_blocks(request)
     return request
 
 
@@ -572,7 +529,7 @@ cdef Collective init_alltoallv(
     """Return the task of ``alltoallv`` or ``neighbor_alltoallv``."""
     if holds_objects(x):
         return exchange_object_rows(team, kind, neighbors, x, counts, recv_counts, out)
-    cdef ConcatResult request = open_rows(team, kind, neighbors, x, out)
+    cdef ConcatResult request = open_rows(team, kind, -1, neighbors, x, out)
     cdef Displacements displacements = cut_rows(
         &request.source_view, counts, request.state.sends, kind)
     cdef int index
@@ -596,7 +553,7 @@ cdef ListResult exchange_object_rows(
     cdef int index
     items = [
         x[displacements.values[index]:displacements.values[index + 1]] for index in range(sends)]
-    cdef ListResult request = exchange_items(team, kind, neighbors, items, None, False)
+    cdef ListResult request = init_list_exchange(team, kind, neighbors, items, None)
     sign_rows(request, &view, array)
     expect_objects(request, array, recv_counts, out)
     return request
@@ -618,11 +575,6 @@ cdef ListResult exchange_equal_object_rows(Team team, int kind, Neighbors neighb
 
 # Lists of payloads or of views
 
-cdef Collective init_alltoallw(Team team, int kind, Neighbors neighbors, send_views, recv_views):
-    """Return the task of ``alltoallw`` or ``neighbor_alltoallw``."""
-    return exchange_items(team, kind, neighbors, send_views, recv_views, True)
-
-
 cdef inline object parse_view(BufferView* block, view, int kind):
     owner = parse_buffer(block, view, None)
     if view is None:
@@ -633,15 +585,15 @@ cdef inline object parse_view(BufferView* block, view, int kind):
     return owner
 
 
-cdef ListResult exchange_items(
-        Team team, int kind, Neighbors neighbors, items, out, bint are_views):
-    cdef ListResult request = new_list_result()
+cdef ListResult init_list_exchange(Team team, int kind, Neighbors neighbors, items, out):
+    """Return the task of an all-to-all of a list: of views for the ``w`` calls, else payloads."""
+    cdef ListResult request = <ListResult>new_exchange(
+        list_results, team, kind, -1, neighbors, are_host_arrays(out))
+    cdef bint are_views = kind == ALLTOALLW or kind == NEIGHBOR_ALLTOALLW
     cdef str send_name = "send_views" if are_views else "parts"
     cdef str receive_name = "recv_views" if are_views else "out"
     cdef BufferView* block
     cdef int index
-    request.fills_host_array = are_host_arrays(out)
-    open_exchange(request, team, kind, -1, neighbors)
     require_item_count(items, request.state.sends, kind, send_name)
     cdef list sources = list(items)
     request.source, request.none_is_empty = sources, are_views

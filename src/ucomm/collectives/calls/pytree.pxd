@@ -3,28 +3,16 @@ from libc.stdint cimport uint64_t
 
 
 @cython.final
-@cython.freelist(8)
-cdef class Node:
-    cdef object container  # that takes the results
-    cdef list keys  # in the order of their names; None if the items go by position
-    cdef list names
-    cdef list items
-    cdef list children  # a Node for each item that is a container, and None for a leaf
-
-
-@cython.final
 cdef class TreeDef:
     cdef list leaves
     cdef uint64_t checksum
     cdef object key_names  # None until a key is no plain string
-    cdef Node root
+    cdef object root  # its Node
     cdef str call
     cdef str op
     cdef bint in_place
     cdef list cached_paths
 
-    cdef Node record_container(self, tree, int depth, Node model, bint has_model)
-    cdef str name_of(self, key)
     cdef list paths(self)
     cdef tuple agreed_order(self)
     cdef object rebuild(self, list leaves)

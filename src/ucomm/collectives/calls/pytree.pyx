@@ -27,6 +27,12 @@ cdef enum:
 cdef class Node:
     """One container within a tree."""
 
+    cdef object container  # that takes the results
+    cdef list keys  # in the order of their names; None if the items go by position
+    cdef list names
+    cdef list items
+    cdef list children  # a Node for each item that is a container, and None for a leaf
+
 
 cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
     """Record a tree. An ``out`` has the input as its ``model``, so that their leaves pair up."""
@@ -36,14 +42,14 @@ cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
         tree_def.root = record(tree_def, tree, 0, None, False)
     else:
         tree_def.key_names = model.key_names
-        tree_def.root = record(tree_def, tree, 0, model.root, True)
+        tree_def.root = record(tree_def, tree, 0, <Node>model.root, True)
     return tree_def
 
 
 cdef inline Node record(TreeDef tree_def, tree, int depth, Node model, bint has_model):
     """Add the leaves of a subtree, and return its node; None if it is a leaf."""
     if is_container(tree, tree_def.op):
-        return tree_def.record_container(tree, depth, model, has_model)
+        return record_container(tree_def, tree, depth, model, has_model)
     if model is not None:
         raise different_structure(tree_def.call)
     tree_def.leaves.append(tree)
@@ -96,7 +102,51 @@ cdef tuple sort_keys(TreeDef tree_def, tree):
         are_strings &= type(key) is str
     if are_strings and len(keys) <= MAX_CACHED_KEYS:
         return sort_strings(tuple(keys))
-    return sort_by_name({tree_def.name_of(key): key for key in keys})
+    return sort_by_name({name_of(tree_def, key): key for key in keys})
+
+
+cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint has_model):
+    if depth == MAX_DEPTH:
+        raise ValueError(
+            f"{tree_def.call}: containers can nest {depth} deep; does one contain itself?")
+    cdef Node node = Node.__new__(Node)
+    cdef Py_ssize_t index, length = len(tree)
+    cdef int64_t names_checksum = NO_NAMES
+    if has_model and (model is None or len(model.items) != length):
+        raise different_structure(tree_def.call)
+    if isinstance(tree, dict):
+        node.keys, node.names, names_checksum = sort_keys(tree_def, tree)
+        if len(node.keys) != length:
+            raise ValueError(f"{tree_def.call}: a dict has several keys that are NaN")
+    elif has_model and not isinstance(model.container, dict) and not (
+            fields_of(tree) and fields_of(model.container)):
+        node.keys, node.names = model.keys, model.names  # they match by position
+    elif (fields := fields_of(tree)) and len(fields) == length:
+        node.names = sorted(fields)
+        node.keys = [fields.index(name) for name in node.names]
+    if has_model and node.names is not model.names and node.names != model.names:
+        raise different_structure(tree_def.call)
+    if names_checksum == NO_NAMES:
+        names_checksum = checksum_of(node.names)
+    tree_def.checksum = hash_node(tree_def.checksum, length, names_checksum)
+    node.items, node.children = [None] * length, [None] * length
+    for index in range(length):
+        item = node.items[index] = tree[index] if node.keys is None else tree[node.keys[index]]
+        child = record(
+            tree_def, item, depth + 1, <Node>model.children[index] if has_model else None,
+            has_model)
+        if child is not None:
+            node.children[index] = child
+    node.container = tree if tree_def.in_place or isinstance(tree, tuple) else copy.copy(tree)
+    return node
+
+
+cdef str name_of(TreeDef tree_def, key):
+    if type(key) is str:
+        return repr(key)
+    if tree_def.key_names is None:
+        tree_def.key_names = KeyNames(tree_def.call)
+    return tree_def.key_names.name(key)
 
 
 @cython.final
@@ -106,48 +156,6 @@ cdef class TreeDef:
     ``leaves`` are in the order of their keys' names. Unless a key is one of ``key_names.objects``,
     all ranks share that order and the ``checksum`` of the structure.
     """
-
-    cdef Node record_container(self, tree, int depth, Node model, bint has_model):
-        if depth == MAX_DEPTH:
-            raise ValueError(
-                f"{self.call}: containers can nest {depth} deep; does one contain itself?")
-        cdef Node node = Node.__new__(Node)
-        cdef Py_ssize_t index, length = len(tree)
-        cdef int64_t names_checksum = NO_NAMES
-        if has_model and (model is None or len(model.items) != length):
-            raise different_structure(self.call)
-        if isinstance(tree, dict):
-            node.keys, node.names, names_checksum = sort_keys(self, tree)
-            if len(node.keys) != length:
-                raise ValueError(f"{self.call}: a dict has several keys that are NaN")
-        elif has_model and not isinstance(model.container, dict) and not (
-                fields_of(tree) and fields_of(model.container)):
-            node.keys, node.names = model.keys, model.names  # they match by position
-        elif (fields := fields_of(tree)) and len(fields) == length:
-            node.names = sorted(fields)
-            node.keys = [fields.index(name) for name in node.names]
-        if has_model and node.names is not model.names and node.names != model.names:
-            raise different_structure(self.call)
-        if names_checksum == NO_NAMES:
-            names_checksum = checksum_of(node.names)
-        self.checksum = hash_node(self.checksum, length, names_checksum)
-        node.items, node.children = [None] * length, [None] * length
-        for index in range(length):
-            item = node.items[index] = tree[index] if node.keys is None else tree[node.keys[index]]
-            child = record(
-                self, item, depth + 1, <Node>model.children[index] if has_model else None,
-                has_model)
-            if child is not None:
-                node.children[index] = child
-        node.container = tree if self.in_place or isinstance(tree, tuple) else copy.copy(tree)
-        return node
-
-    cdef str name_of(self, key):
-        if type(key) is str:
-            return repr(key)
-        if self.key_names is None:
-            self.key_names = KeyNames(self.call)
-        return self.key_names.name(key)
 
     cdef list paths(self):
         """Return where each leaf lies, such as ``['layer'][0]``."""
@@ -164,7 +172,7 @@ cdef class TreeDef:
     cdef object rebuild(self, list leaves):
         """Return the tree with new leaves. In place, only a tuple whose items change is new."""
         cdef Py_ssize_t taken = 0
-        return refill(self.root, leaves, &taken)
+        return refill(<Node>self.root, leaves, &taken)
 
 
 cdef object different_structure(str call):
@@ -193,7 +201,7 @@ cdef list order_leaves(TreeDef tree_def, Node node, indices, list outline):
     cdef list order = []
     names = names_or_positions(node)
     if isinstance(node.container, dict):
-        names = [tree_def.name_of(key) for key in node.keys]
+        names = [name_of(tree_def, key) for key in node.keys]
     for name, child in zip(names, node.children):
         lines = []
         subtrees[name] = order_leaves(tree_def, child, indices, lines), lines

@@ -17,7 +17,7 @@ from ucomm.collectives.base.signature cimport (
     kind_name)
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
-    parse_payload, parse_rows, require_same_type, to_buffer, view_buffer)
+    parse_payload, parse_rows, require_same_array, require_same_type, to_buffer, view_buffer)
 from ucomm.collectives.calls.exchanges cimport gather_payloads
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_TREE, OperandGather, OperandLoader, choose_generic, new_operand_gather, send_number)
@@ -139,13 +139,6 @@ cdef int require_alike(const CollArgs* args, input, output) except -1:
     return 0
 
 
-cdef int require_same_array(int kind, input, output) except -1:
-    if not is_same_array(input, output):
-        raise ValueError(
-            f"{kind_name(kind)}: x and out overlap in memory without being the same array")
-    return 0
-
-
 cdef Collective init_reduce(Team team, int kind, x, op, int root, out, bint reproducible):
     """Return the task of ``allreduce``, ``reduce``, ``scan`` or ``exscan``."""
     cdef CollArgs args
@@ -156,22 +149,16 @@ cdef Collective init_reduce(Team team, int kind, x, op, int root, out, bint repr
     cdef bint parse_once = is_in_place_on_device(x, out)
     input = None if args.op == FUNCTION_OP else parse_input(&args, x, parse_once)
     if input is None:
-        return reduce_composite(team, &args, x, op, out)
+        if args.op != FUNCTION_OP and is_container(x, OP_NAMES[args.op]):
+            return reduce_container(team, &args, x, out)
+        return reduce_objects(team, &args, x, op, out)
     output = parse_output(&args, input, out, parse_once) if gets_result else None
     if out is not None and out is not x and views_overlap(&args.input, input, &args.output, output):
         require_same_array(kind, input, output)
     return init_reduction(team, &args, input, output, None)
 
 
-cdef Collective reduce_composite(Team team, const CollArgs* args, x, op, out):
-    """Return the task for anything but one array that a kernel reduces."""
-    if args.op != FUNCTION_OP and is_container(x, OP_NAMES[args.op]):
-        return reduce_container(team, args, x, out)
-    return reduce_objects(team, args, x, op, out)
-
-
 cdef Collective init_reduce_scatter(Team team, x, op, counts, out, bint reproducible):
-    """Return the task of ``reduce_scatter``."""
     cdef CollArgs args
     cdef int size = team.queue.size
     set_call(&args, REDUCE_SCATTER, op, -1, reproducible)

@@ -1,6 +1,7 @@
 cimport cython
 from libc.stdint cimport int64_t
 
+from ucomm.collectives.base.free_list cimport FreeList
 from ucomm.collectives.base.signature cimport ANY_ROWS, Signature, sign_shape
 from ucomm.collectives.calls.array_args cimport set_rows, shape_of
 from ucomm.collectives.tasks.request cimport (
@@ -36,21 +37,22 @@ cdef class ConcatResult(ArrayExchange):
     cdef bint guessed  # the layout was, so it gives way to what arrives
     cdef bint in_place  # the source overlaps the target, and must turn out to be this rank's rows
 
-    cdef bint gets_result(self) noexcept
 
+cdef FreeList one_results, list_results, concat_results
 
-cdef OneResult new_one_result()
-cdef ListResult new_list_result()
-cdef ConcatResult new_concat_result()
 cdef int wait_for_device(Exchange request, Buffer outputs) except -1
 cdef int parse_rows_output(ConcatResult request, out) except -1
-cdef int zero_block(ArrayExchange request, int index) except -1
+cdef int zero_missing_blocks(ConcatResult request) except -1
 cdef int expect_rows(ConcatResult request, recv_counts, out) except -1
 cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) except -1
 cdef int require_own_rows(ArrayExchange request, x, int64_t start, int64_t stop) except -1
 cdef str call_from(Exchange request, const BufferView* block)
 cdef int receive_into_list(ListResult request, out, str name) except -1
 cdef Buffer apart_from_outs(ListResult request, Buffer pickled)
+
+
+cdef inline bint gets_result(Exchange request) noexcept:
+    return request.state.receives or request.task.signature.root < 0
 
 
 cdef inline void sign_rows(Exchange request, const BufferView* view, owner) noexcept:

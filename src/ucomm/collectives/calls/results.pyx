@@ -9,15 +9,15 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from ucomm.collectives.base.free_list cimport FreeList, new_free_list, take_from
+from ucomm.collectives.base.free_list cimport new_free_list
 from ucomm.collectives.base.queue cimport NOBODY
 from ucomm.collectives.base.signature cimport kind_name
 from ucomm.collectives.calls.array_args cimport (
     describe_rows, have_same_rows, is_same_rows, is_staged, new_rows, parse_counts, parse_target,
     require_item_count, require_same_type, to_buffer)
 from ucomm.collectives.tasks.request cimport (
-    Displacements, Exchange, count_at, counts_of, incoming, new_displacements, release_blocks,
-    total_of)
+    Displacements, Exchange, count_at, counts_of, has_new_memory, incoming, new_displacements,
+    release_blocks, total_of)
 from ucomm.core.buffers.buffer cimport (
     Buffer, array_of, descriptor_text, device_error, device_libraries, is_plain, parse_buffer,
     result_of)
@@ -39,7 +39,7 @@ cdef class ArrayExchange(Exchange):
     """An exchange whose blocks may be rows of one source array and of one target array."""
 
     cdef int finished(self) except -1:
-        if is_plain(self.target) and not Exchange.reads_blocks(self):
+        if is_plain(self.target) and not has_new_memory(self):
             self.finalizes_early = False  # the target is filled already
         return Exchange.finished(self)
 
@@ -79,7 +79,7 @@ cdef class OneResult(ArrayExchange):
     """An exchange in which at most one block comes in, which is the result."""
 
     cdef bint reads_blocks(self) except -1:
-        return self.out is not None and Exchange.reads_blocks(self)
+        return self.out is not None and has_new_memory(self)
 
     cdef object finalize(self):
         self.raise_failure()
@@ -88,11 +88,7 @@ cdef class OneResult(ArrayExchange):
         return received(self, incoming(self, 0), self.out, self.target)
 
 
-cdef FreeList one_results = new_free_list(OneResult, release_blocks)
-
-
-cdef OneResult new_one_result():
-    return <OneResult>take_from(one_results)
+one_results = new_free_list(OneResult, release_blocks)
 
 
 # A list
@@ -164,7 +160,7 @@ cdef class ListResult(ArrayExchange):
         cdef BufferView* block
         cdef int index
         self.raise_failure()
-        if self.state.receives == 0 and self.task.signature.root >= 0:
+        if not gets_result(self):
             return None
         cdef list items = self.items or []
         self.items = items
@@ -183,11 +179,7 @@ cdef class ListResult(ArrayExchange):
         return result
 
 
-cdef FreeList list_results = new_free_list(ListResult, release_blocks)
-
-
-cdef ListResult new_list_result():
-    return <ListResult>take_from(list_results)
+list_results = new_free_list(ListResult, release_blocks)
 
 
 cdef int expect_objects(ListResult request, Buffer array, recv_counts, out) except -1:
@@ -230,20 +222,23 @@ cdef int parse_rows_output(ConcatResult request, out) except -1:
     return wait_for_target(request)
 
 
-cdef int zero_block(ArrayExchange request, int index) except -1:
-    """Zero the rows, in a new array, of a block that nobody sends."""
-    cdef BufferView* block = incoming(request, index)
-    if block.mem_info == NULL:
-        memset(block.data, 0, block.descriptor.nbytes)
-    else:
-        (<Buffer>request.target).device_buffer.clear(<size_t>block.data, block.descriptor.nbytes)
+cdef int zero_missing_blocks(ConcatResult request) except -1:
+    """Zero the rows, in a new array, of the blocks that nobody sends."""
+    cdef BufferView* block
+    cdef int index
+    for index in range(request.state.receives):
+        block = incoming(request, index)
+        if block.peer == NOBODY and block.mem_info == NULL:
+            memset(block.data, 0, block.descriptor.nbytes)
+        elif block.peer == NOBODY:
+            (<Buffer>request.target).device_buffer.clear(
+                <size_t>block.data, block.descriptor.nbytes)
     return 0
 
 
 cdef int expect_rows(ConcatResult request, recv_counts, out) except -1:
     """Set up the receiving side of a call that returns ``(array, recv_counts)``."""
     cdef int kind = request.task.signature.kind
-    cdef int index
     if out is not None:
         parse_rows_output(request, out)
     if recv_counts is None:
@@ -255,10 +250,7 @@ cdef int expect_rows(ConcatResult request, recv_counts, out) except -1:
         raise ValueError(
             f"{kind_name(kind)}: recv_counts add up to {total_of(displacements)}, but out has "
             f"only {request.target_view.descriptor.shape[0]} rows")
-    for index in range(request.state.receives if out is None else 0):
-        if incoming(request, index).peer == NOBODY:
-            zero_block(request, index)
-    return 0
+    return zero_missing_blocks(request) if out is None else 0
 
 
 cdef bint lay_out_rows(ConcatResult request, Displacements displacements) except -1:
@@ -291,23 +283,20 @@ cdef inline int64_t rows_in(const Descriptor* descriptor) noexcept:
 cdef class ConcatResult(ArrayExchange):
     """An exchange whose result is the incoming blocks, concatenated along axis 0."""
 
-    cdef bint gets_result(self) noexcept:
-        return self.state.receives or self.task.signature.root < 0
-
     cdef int lay_out(self, const Descriptor* arriving) except -1:
         cdef Displacements displacements = new_displacements(self.state.receives)
         cdef int index
         for index in range(self.state.receives):
             displacements.values[index + 1] = (
                 displacements.values[index] + rows_in(&arriving[index]))
-        if self.gets_result() and not (self.laid_out or self.in_place):
+        if gets_result(self) and not (self.laid_out or self.in_place):
             lay_out_rows(self, displacements)
         return 0
 
     cdef bint reads_blocks(self) except -1:
-        if not self.gets_result():
+        if not gets_result(self):
             return False
-        return not self.laid_out or Exchange.reads_blocks(self) or (
+        return not self.laid_out or has_new_memory(self) or (
             self.returns_counts and self.target_view.mem_info != NULL  # its prefix may be a copy
             and total_of(self.displacements) < self.target_view.descriptor.shape[0]
             and not device_libraries().can_be_sliced((<Buffer>self.target).source))
@@ -315,7 +304,7 @@ cdef class ConcatResult(ArrayExchange):
     cdef object finalize(self):
         cdef int index
         self.raise_failure()
-        if not self.gets_result():
+        if not gets_result(self):
             return None
         if not self.laid_out:
             concatenate(self)
@@ -335,11 +324,7 @@ cdef class ConcatResult(ArrayExchange):
         return result_of(self.target), counts_of(self.displacements)
 
 
-cdef FreeList concat_results = new_free_list(ConcatResult, release_blocks)
-
-
-cdef ConcatResult new_concat_result():
-    return <ConcatResult>take_from(concat_results)
+concat_results = new_free_list(ConcatResult, release_blocks)
 
 
 cdef int concatenate(ConcatResult request) except -1:

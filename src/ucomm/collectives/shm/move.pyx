@@ -91,10 +91,8 @@ cdef void send_after(ExchangeTask* task, int index, BlockHeader* entry) noexcept
     cdef BufferView* block = &task.views[index]
     cdef int rank
     entry.descriptor.flags |= FOLLOWS
-    if block.peer != EVERYONE:
-        post_block(task, block.peer, block, index, True)
-    for rank in range(task.task.queue.size if block.peer == EVERYONE else 0):
-        if rank != task.task.queue.rank:
+    for rank in range(task.task.queue.size):
+        if block.peer in (rank, EVERYONE) and rank != task.task.queue.rank:
             post_block(task, rank, block, index, True)
 
 

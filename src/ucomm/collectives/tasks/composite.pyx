@@ -117,7 +117,7 @@ cdef void revoke(Team team) noexcept:
     unlock_after_change(team.worker.engine)
 
 
-def single_step(request):
+def _single_step(request):
     return (yield request)
 
 
@@ -143,7 +143,7 @@ cdef Collective start_after_setup(Collective request):
         team.given_up = NULL
     if team.segment_state == UNTRIED:
         team.segment_state = BEING_SET_UP
-        setup = new_composite(team, SETUP, -1, share_segments(team))
+        setup = new_composite(team, SETUP, -1, _share_segments(team))
         setup.submit(NULL)
         setup.hold()
         setup.resume(None)
@@ -152,7 +152,7 @@ cdef Collective start_after_setup(Collective request):
             request.plan()
             request.submit(NULL)
             return request
-        composite = new_composite(team, 0, -1, single_step(request))
+        composite = new_composite(team, 0, -1, _single_step(request))
         composite.task.signature = request.task.signature
         request = composite
     request.submit(NULL)
@@ -164,6 +164,7 @@ cdef Collective start_after_setup(Collective request):
 
 
 @cython.final
+@cython.internal
 cdef class OobAllgather(Exchange):
     """An allgather of bytes by direct messages, which also connects all the ranks."""
 
@@ -206,7 +207,7 @@ cdef int warn_of_messages(Team team, list offers, list outcomes) except -1:
     return 0
 
 
-def share_segments(Team team):
+def _share_segments(Team team):
     """The steps that map a team's shared-memory segment. If any rank cannot, all do without."""
     cdef bint shared = False
     try:

@@ -11,6 +11,7 @@ from ucomm.core.worker.request cimport Request
 
 cdef enum:
     INLINE_DISPLACEMENTS = 17
+    INLINE_BLOCKS = 4
 
 
 @cython.final
@@ -37,9 +38,6 @@ cdef inline int64_t count_at(Displacements displacements, int index) noexcept:
     return displacements.values[index + 1] - displacements.values[index]
 
 
-cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1
-
-
 # The arguments of a reduction, as either API passes them to `init_reduction`.
 cdef struct CollArgs:
     int kind
@@ -50,10 +48,6 @@ cdef struct CollArgs:
     int64_t itemsize
     BufferView input
     BufferView output  # unused on a rank that gets no result
-
-
-cdef enum:
-    INLINE_BLOCKS = 4
 
 
 cdef class Collective(Request):
@@ -82,8 +76,6 @@ cdef class Reduction(Collective):
     cdef bint may_widen  # its 16-bit floats to float32, and then it need not keep rank order
     cdef Displacements displacements
     cdef Algorithm fallback  # for when some rank's data is on a device
-
-    cdef int plan_for_devices(self, int64_t nbytes) except -1
 
 
 cdef class Exchange(Collective):
@@ -120,6 +112,8 @@ cdef inline void bind(Collective request, Task* task, Team team, int kind, int r
 
 cdef int grow_table(Exchange request, int capacity) except -1
 cdef int record_device(Exchange request) except -1
+cdef int set_destination(Exchange request, const BufferView* view) except -1
+cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1
 
 
 cdef inline int open_table(
@@ -148,7 +142,13 @@ cdef inline BufferView* incoming(Exchange exchange, int index) noexcept:
         exchange.state.sends + (index if exchange.order == NULL else exchange.order[index])]
 
 
-cdef int set_destination(Exchange request, const BufferView* view) except -1
+cdef inline bint has_new_memory(Exchange exchange) noexcept:
+    """Whether any incoming block has arrived in new memory, and not in what was given for it."""
+    cdef int index
+    for index in range(exchange.state.sends, exchange.state.sends + exchange.state.receives):
+        if exchange.state.views[index].owns_data:
+            return True
+    return False
 
 
 cdef inline int follow_device(Exchange request, const BufferView* view) except -1:

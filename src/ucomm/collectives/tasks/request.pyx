@@ -22,8 +22,7 @@ from ucomm.collectives.shm.move cimport advance_exchange
 from ucomm.collectives.shm.protocol cimport ShmTeam, conclude
 from ucomm.collectives.shm.reduce cimport advance_direct, advance_sliced
 from ucomm.collectives.tasks.diagnostics cimport missing_ranks, revocation_error
-from ucomm.collectives.tasks.team cimport (
-    BY_SCHEDULE, BY_SHM_SLICES, Algorithm, Team, choose, record_call)
+from ucomm.collectives.tasks.team cimport Algorithm, Team, choose, record_call
 from ucomm.core.buffers.buffer cimport (
     Buffer, claim_recv_buffer, is_plain, require_intact, result_of)
 from ucomm.core.datatype.reduction cimport BFLOAT16, FLOAT16, MEAN
@@ -42,7 +41,6 @@ from ucomm._util.format import name_ranks
 
 
 # Displacements: where the blocks start, in an array that is cut into one block for each rank.
-
 
 @cython.final
 @cython.no_gc
@@ -98,28 +96,12 @@ cdef list counts_of(Displacements displacements):
     return [count_at(displacements, index) for index in range(displacements.blocks)]
 
 
-# Makes a collective wait for the work that is queued on its device arrays.
-#
-# Each function here stands in for the task's ``advance`` until the arrays are ready, and then hands
-# over to the algorithm, which is in ``proceed``.
+# Waiting for the work that is queued on device arrays. Each function here stands in for the task's
+# ``advance`` until the arrays are ready, and then hands over to the algorithm, in ``proceed``.
 
-
-cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1:
-    """Allocate device arrays for the blocks that a rank sends itself, as the engine cannot."""
-    cdef BufferView* target
-    cdef const BufferView* source
-    cdef BufferView buffer
-    cdef int index
-    for index in range(task.sends, task.sends + task.receives):
-        target = &task.views[index]
-        if target.peer != task.task.queue.rank or target.owns_data:
-            continue
-        source = own_source(task, target)
-        if (source.mem_info != NULL and source.descriptor.nbytes > EAGER_LIMIT
-                and not fits(target, &source.descriptor)
-                and claim_recv_buffer(&buffer, &source.descriptor, destination)):
-            take_over(target, &buffer, &source.descriptor)
-    return 0
+cdef inline void add_device_sync(Task* task, bint (*sync)(Task*) noexcept nogil) noexcept:
+    task.proceed = task.advance
+    task.advance = sync
 
 
 cdef inline bint proceed(Task* task) noexcept nogil:
@@ -202,8 +184,7 @@ cdef bint advance_fallback(Task* task) noexcept nogil:
     return moved
 
 
-# Tasks
-
+# All tasks
 
 cdef list tasks_of(Team team):
     """The team's unfinished collectives, in order."""
@@ -298,6 +279,19 @@ cdef inline void record_choice(Collective request) noexcept:
     set_algorithm(&request.task.signature, request.algorithm.number)
 
 
+cdef int plan_steps(Collective request, Algorithm algorithm) except -1:
+    cdef Task* task = request.task
+    if request.family == NEIGHBOR_ALLTOALL:
+        key = packed_peers(<ExchangeTask*>task)
+    else:
+        key = max(0, task.signature.root)
+    request.schedule = request.team.schedule(algorithm, key)
+    task.steps = &request.schedule.code
+    return 0
+
+
+# Reductions
+
 cdef void release_scratch(request) noexcept:
     release_view(&(<Reduction>request).state.input)
     if (<Reduction>request).state.task.run != NULL:
@@ -320,30 +314,17 @@ cdef class Reduction(Collective):
         if self.algorithm is None:
             self.algorithm = choose(
                 self.team, self.family, nbytes, self.ordered and not self.may_widen)
-        if self.algorithm.runner == BY_SCHEDULE:
+        if self.algorithm.by_schedule:
             self.state.widens = self.may_widen and not self.algorithm.keeps_order
-            plan_steps(self, self.algorithm, max(0, self.task.signature.root))
+            plan_steps(self, self.algorithm)
             self.task.advance = advance_reduce_schedule
-        elif self.algorithm.runner == BY_SHM_SLICES:
+        elif self.algorithm.is_sliced:
             self.task.advance = advance_sliced
         else:
             self.task.advance = advance_direct
         if nbytes > EAGER_LIMIT or self.has_device_data():
-            self.plan_for_devices(nbytes)
+            plan_for_devices(self, nbytes)
         record_choice(self)
-        return 0
-
-    cdef int plan_for_devices(self, int64_t nbytes) except -1:
-        if self.team.compares_memory_types and nbytes > EAGER_LIMIT and (
-                self.algorithm.runner != BY_SCHEDULE):
-            self.fallback = self.team.named(self.family, "pairwise")  # which keeps rank order too
-            plan_steps(self, self.fallback, max(0, self.task.signature.root))
-            add_device_sync(self.task, agree_on_memory_type)
-        elif self.has_device_data():
-            add_device_sync(self.task, await_operands)
-        if self.state.input.mem_info != NULL and nbytes > EAGER_LIMIT and self.family != BCAST and (
-                not self.state.widens):
-            plan_kernel(self)
         return 0
 
     cdef object finalize(self):
@@ -360,10 +341,6 @@ cdef FreeList reductions = new_free_list(Reduction, release_scratch)
 
 cdef Reduction new_reduction(Team team, int kind, int root):
     """Return a task without buffers, which counts in bytes."""
-    return take_reduction(team, kind, root)
-
-
-cdef inline Reduction take_reduction(Team team, int kind, int root):
     cdef Reduction request = <Reduction>take_from(reductions)
     bind(request, &request.state.task, team, kind, root)
     request.state.itemsize = 1
@@ -372,7 +349,7 @@ cdef inline Reduction take_reduction(Team team, int kind, int root):
 
 cdef Reduction init_barrier(Team team, int kind):
     """Return a barrier's task. ``kind`` is the call that its signature names."""
-    cdef Reduction request = take_reduction(team, kind, -1)
+    cdef Reduction request = new_reduction(team, kind, -1)
     request.family = BARRIER
     return request
 
@@ -384,7 +361,7 @@ cdef Reduction init_reduction(
     ``input`` and ``output`` own the buffers; ``output`` is None on a rank that gets no result.
     ``displacements`` is a reduce-scatter's, in any unit that divides the input evenly.
     """
-    cdef Reduction request = take_reduction(team, args.kind, args.root)
+    cdef Reduction request = new_reduction(team, args.kind, args.root)
     cdef ReduceTask* task = &request.state
     cdef const Descriptor* array = &args.input.descriptor
     task.op = task.task.signature.op = args.op
@@ -411,15 +388,18 @@ cdef Reduction init_reduction(
     return request
 
 
-cdef int plan_steps(Collective request, Algorithm algorithm, key) except -1:
-    request.schedule = request.team.schedule(algorithm, key)
-    request.task.steps = &request.schedule.code
+cdef int plan_for_devices(Reduction request, int64_t nbytes) except -1:
+    cdef bint is_large = nbytes > EAGER_LIMIT
+    if is_large and request.team.compares_memory_types and not request.algorithm.by_schedule:
+        request.fallback = request.team.named(request.family, "pairwise")  # in rank order too
+        plan_steps(request, request.fallback)
+        add_device_sync(request.task, agree_on_memory_type)
+    elif request.has_device_data():
+        add_device_sync(request.task, await_operands)
+    if is_large and request.state.input.mem_info != NULL and request.family != BCAST and (
+            not request.state.widens):
+        plan_kernel(request)
     return 0
-
-
-cdef inline void add_device_sync(Task* task, bint (*sync)(Task*) noexcept nogil) noexcept:
-    task.proceed = task.advance
-    task.advance = sync
 
 
 cdef int plan_kernel(Reduction request) except -1:
@@ -434,6 +414,8 @@ cdef int plan_kernel(Reduction request) except -1:
         request.state.op, request.state.dtype, request.schedule.code.most_operands)
     return 0
 
+
+# Exchanges
 
 cdef void release_blocks(request) noexcept:
     """Free an exchange's table of blocks, and the memory that the engine has allocated for them."""
@@ -482,6 +464,24 @@ cdef int record_device(Exchange request) except -1:
     return 0
 
 
+cdef int keep_own_blocks_on_device(ExchangeTask* task, destination) except -1:
+    """Allocate device arrays for the blocks that a rank sends itself, as the engine cannot."""
+    cdef BufferView* target
+    cdef const BufferView* source
+    cdef BufferView buffer
+    cdef int index
+    for index in range(task.sends, task.sends + task.receives):
+        target = &task.views[index]
+        if target.peer != task.task.queue.rank or target.owns_data:
+            continue
+        source = own_source(task, target)
+        if (source.mem_info != NULL and source.descriptor.nbytes > EAGER_LIMIT
+                and not fits(target, &source.descriptor)
+                and claim_recv_buffer(&buffer, &source.descriptor, destination)):
+            take_over(target, &buffer, &source.descriptor)
+    return 0
+
+
 cdef class Exchange(Collective):
     """A task that moves blocks between ranks. Subclasses turn the incoming ones into a result.
 
@@ -505,11 +505,10 @@ cdef class Exchange(Collective):
 
     cdef bint reads_blocks(self) except -1:
         """Whether finalizing will touch the data, now that each incoming block has its memory."""
-        cdef int index
-        for index in range(self.state.receives):
-            if incoming(self, index).owns_data:
-                return True
-        return False
+        return has_new_memory(self)
+
+    cdef object finalize(self):
+        self.raise_failure()
 
     cdef bint has_device_data(self) except -1:
         cdef int index
@@ -532,8 +531,11 @@ cdef class Exchange(Collective):
             self.algorithm = self.team.named(self.family, "direct")
         elif self.algorithm is None:
             self.algorithm = choose(self.team, self.family, self.block_bytes, False)
-        if self.algorithm.runner == BY_SCHEDULE:
-            plan_schedule(self)
+        if self.algorithm.by_schedule:
+            plan_steps(self, self.algorithm)
+            if self.schedule.code.views > self.state.capacity:
+                grow_table(self, self.schedule.code.views)
+            self.task.advance = advance_move_schedule
         else:
             self.task.advance = advance_exchange
         if has_device_views:
@@ -552,16 +554,3 @@ cdef bytes packed_peers(const ExchangeTask* task):
     for index in range(task.capacity):
         values[1 + index] = task.views[index].peer
     return key
-
-
-cdef int plan_schedule(Exchange exchange) except -1:
-    cdef ExchangeTask* state = &exchange.state
-    if exchange.family == NEIGHBOR_ALLTOALL:
-        key = packed_peers(state)
-    else:
-        key = max(0, state.task.signature.root)
-    plan_steps(exchange, exchange.algorithm, key)
-    if exchange.schedule.code.views > state.capacity:
-        grow_table(exchange, exchange.schedule.code.views)
-    state.task.advance = advance_move_schedule
-    return 0

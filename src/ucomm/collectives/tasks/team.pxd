@@ -15,18 +15,14 @@ cdef enum:  # the state of a team's shared segments
     BEING_SET_UP
     SET_UP
 
-cdef enum:  # what runs an algorithm
-    BY_SCHEDULE
-    BY_SHM
-    BY_SHM_SLICES
-
 
 @cython.final
 cdef class Algorithm:
-    cdef readonly str collective
-    cdef readonly str name
-    cdef readonly int64_t calls
-    cdef int runner
+    cdef str collective
+    cdef str name
+    cdef int64_t calls
+    cdef bint by_schedule  # and not on shared memory
+    cdef bint is_sliced  # on shared memory, each rank reduces one slice for all
     cdef bint keeps_order
     cdef int number
     cdef dict schedules
@@ -85,8 +81,6 @@ cdef inline Algorithm choose(Team team, int family, int64_t nbytes, bint ordered
         size_range += 1
     return <Algorithm>size_range.algorithm
 
-
-cdef int64_t calls_made  # on all teams, whether queued or refused
 
 cdef void count_refusal(Team team) noexcept
 cdef void record_call(Team team) noexcept

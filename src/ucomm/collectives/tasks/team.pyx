@@ -45,13 +45,6 @@ def snapshot(members):
             pass
 
 
-cdef dict RUNNERS = {
-    selection.Executor.SCHEDULE: BY_SCHEDULE,
-    selection.Executor.SHM: BY_SHM,
-    selection.Executor.SHM_SLICED: BY_SHM_SLICES,
-}
-
-
 @cython.final
 cdef class Algorithm:
     """One algorithm of one collective, with the schedules built for it so far."""
@@ -128,6 +121,7 @@ cdef class Team:
 
     def calls(self):
         """How often each algorithm has run."""
+        cdef Algorithm algorithm
         return {
             f"{algorithm.collective}.{algorithm.name}": algorithm.calls
             for algorithm in self.algorithms.values() if algorithm.calls}
@@ -187,7 +181,8 @@ cdef class Team:
                     f"{algorithm.collective} has more algorithms than a signature can number")
             algorithm.schedules = {}
             algorithm.keeps_order = selection.keeps_order(name)
-            algorithm.runner = RUNNERS[selection.executor_of(name)]
+            algorithm.by_schedule = not selection.needs_shared_memory(name)
+            algorithm.is_sliced = name == "shm_sliced"
             # Last, since an interrupt or another thread may come between.
             algorithm = self.algorithms.setdefault((family, name), algorithm)
         return algorithm
@@ -230,7 +225,7 @@ cdef class Team:
         return remember(algorithm.schedules, key, compiled, CACHED_SCHEDULES)
 
 
-# Counts the collective calls that raise before they are queued.
+# Refusals: the collective calls that raise before they are queued.
 #
 # Only the rank that made such a call knows of it. If it went on, its next call would pair up with
 # the one that the others are still in. So the count goes into the history of the next signature,
@@ -253,7 +248,7 @@ cdef extern from "Python.h":
 
 ctypedef PyObject* (*Vectorcall)(function, PyObject** args, size_t flags, PyObject* names) noexcept
 
-calls_made = 0
+cdef int64_t calls_made = 0  # on all teams, whether queued or refused
 
 
 cdef void record_call(Team team) noexcept:
@@ -338,7 +333,7 @@ def counting_refusals(team_of):
     return lambda method: CollectiveMethod(team_of, method)
 
 
-# Makes the ids of new teams, in the layout that core/transport/context_ids.pxd describes.
+# The ids of new teams, in the layout that core/transport/context_ids.pxd describes.
 
 cdef uint64_t FIRST_RANK_BIT = INTERNAL_BIT << 1
 cdef uint64_t RANDOM_BIT = <uint64_t>1 << 62
