@@ -216,6 +216,15 @@ def test_a_container_may_mix_everything(comm, count):
 
 
 @on_device_ranks()
+def test_tied_device_arrays_are_reduced_once(comm):
+    for call in comm.allreduce, comm.reduce:
+        weight = put(values((1000,), comm.rank), "cupy")
+        tree = {"embedding": weight, "head": weight}
+        if call(tree, out=tree) is not None:
+            assert_holds(weight, total(comm, (1000,)))
+
+
+@on_device_ranks()
 def test_odd_shapes(comm):
     for shape in [(), (0,), (3, 0), (2, 1, 2, 1, 2, 1, 3), (2, 2, 2, 2, 2, 2, 2, 1025)]:
         ours, theirs = (np.asarray(values(shape, rank)) for rank in (comm.rank, 1 - comm.rank))

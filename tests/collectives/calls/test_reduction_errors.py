@@ -67,7 +67,7 @@ def bad_calls(comm, memory):
         (TypeError, "'mean' does not suit an array of int64", np.ma.array(ints), "mean", None),
         (TypeError, "pickle", threading.Lock(), "sum", None),
         (TypeError, "pickle", [x, threading.Lock()], "sum", [out, None]),
-        (TypeError, r"int64.*\['b'\]\[0\]", {"a": x, "b": [ints]}, "mean", None),
+        (TypeError, r"float64.*\['b'\]\[0\]", {"a": ints, "b": [x]}, "band", None),
         (ValueError, "same keys and lengths", [x], "sum", [out, out]),
         (ValueError, "same keys and lengths", {"a": x}, "sum", {"b": out}),
         (ValueError, "same keys and lengths", {0: x}, "sum", [out]),

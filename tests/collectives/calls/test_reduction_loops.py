@@ -168,7 +168,7 @@ def gradients(comm):
         comm.allreduce(x, out=[np.zeros(4), np.zeros((2, 2))])
     with pytest.raises(TypeError, match="dtype"):
         comm.allreduce(x, out=[np.zeros(4), np.zeros(4, int)])
-    shared = [arrays[1], np.zeros(3, "f"), arrays[1]]
+    shared = [x[0], np.zeros(3, "f"), x[0][:3]]
     with pytest.raises(ValueError, match="overlap"):
         comm.allreduce(shared, out=shared)
 

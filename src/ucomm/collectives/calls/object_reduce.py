@@ -1,15 +1,18 @@
 """Reduces numbers and other objects by a named op. Each rank does that itself, in rank order."""
 
 import functools
+import itertools
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ucomm.collectives.calls.dict_keys import KeyNames
 from ucomm.core.arrays.host_arrays import is_torch_type
 from ucomm.core.arrays.subclasses import is_own_number
-from ucomm.core.buffers.containers import CONTAINERS, own_operators, require_operator
+from ucomm.core.buffers.containers import CONTAINERS, is_one_value, own_operators, require_operator
 from ucomm.errors import MismatchError
 
 
@@ -53,11 +56,60 @@ def _is_half(value: object) -> bool:
     )
 
 
+def _is_counter(op: str, value: object) -> bool:
+    return isinstance(value, Counter) and not is_one_value(type(value), op)
+
+
+def _check_counter(call: str, op: str, counter: Any) -> None:
+    for kind in set(map(type, counter.values())):
+        if issubclass(kind, CONTAINERS) and not is_one_value(kind, op):
+            raise TypeError(f"{call}: one of a Counter's counts is a {kind.__name__}")
+    names = KeyNames(call)
+    for key in () if set(map(type, counter)) <= {str, int} else counter:
+        names.name(key)
+    if names.objects:
+        names.pickled()  # which refuses keys that no other rank's could equal
+
+
+def _reduce_counters(call: str, op: str, counters: Sequence[Any]) -> Any:
+    """Reduce the counts of all ranks' keys. Unlike Counter's own operators, this drops none."""
+    result = counters[0].copy()
+    if op == "sum" and all(set(map(type, each.values())) <= {int} for each in counters):
+        for counter in counters[1:]:
+            result.update(counter)
+        return result
+    for key in dict.fromkeys(itertools.chain(*counters)):
+        result[key] = reduce(f"{call} at {key!r}", op, [each[key] for each in counters])
+    return result
+
+
+def _cast(array: Any, dtype: Any) -> Any:
+    return array.to(dtype) if is_torch_type(type(array)) else array.astype(dtype)
+
+
+def mean_of_integers(call: str, arrays: Sequence[Any], keeps_dtype: bool) -> Any:
+    """The mean of one integer array per rank: in float64, or rounded down in their dtype."""
+    _require_alike(call, arrays)
+    first, size = arrays[0], len(arrays)
+    if not keeps_dtype:
+        mean = sum(_cast(array, float) for array in arrays) / size
+    else:
+        wide = [each if each.dtype.itemsize == 8 else _cast(each, int) for each in arrays]
+        # In two parts, so that nothing overflows
+        mean = sum(each // size for each in wide) + sum(each % size for each in wide) // size
+        mean = _cast(mean, first.dtype)
+    return np.asarray(mean) if isinstance(first, np.ndarray) else mean
+
+
 def check(call: str, op: str, value: object) -> None:
     """Refuse what can be seen not to suit the op, before anything is sent."""
-    if isinstance(value, np.ndarray):  # of a subclass, or of objects
-        if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, ""):
+    if isinstance(value, np.ndarray):  # of a subclass, of objects or of time spans
+        if value.dtype.kind in {"mean": "biu", "sum": "b"}.get(op, "") or (
+            value.dtype.kind == "m" and op not in ("sum", "mean", "min", "max")
+        ):
             raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
+    elif _is_counter(op, value):
+        _check_counter(call, op, value)
     elif isinstance(value, CONTAINERS):
         require_operator(call, op, type(value))
     elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
@@ -68,9 +120,9 @@ def check(call: str, op: str, value: object) -> None:
 
 def _describe(value: Any) -> str:
     """What must be alike on all ranks. NumPy would broadcast arrays that are not."""
-    if isinstance(value, np.ndarray) or is_torch_type(type(value)):
+    if hasattr(value, "__dlpack__") and hasattr(value, "dtype"):
         return f"an array of {value.dtype} of shape {tuple(value.shape)}"
-    return "None" if value is None else "a value"
+    return "None" if value is None else "a Counter" if isinstance(value, Counter) else "a value"
 
 
 def _operand(op: str, value: Any) -> Any:
@@ -84,22 +136,30 @@ def _operand(op: str, value: Any) -> Any:
     return value
 
 
-def reduce(call: str, op: str, values: Sequence[Any]) -> Any:
-    """Reduce one value per rank by a named op, as Python would."""
-    first = values[0]
-    expected = _describe(first)
+def _require_alike(call: str, values: Sequence[Any]) -> None:
+    expected = _describe(values[0])
     for rank, value in enumerate(values[1:], 1):
         if _describe(value) != expected:
             raise MismatchError(
                 f"{call}: rank 0 passed {expected}, but rank {rank} passed {_describe(value)}"
             )
+
+
+def reduce(call: str, op: str, values: Sequence[Any]) -> Any:
+    """Reduce one value per rank by a named op, as Python would."""
+    _require_alike(call, values)
+    first = values[0]
     if first is None:
         return None
+    if _is_counter(op, first):
+        return _reduce_counters(call, op, values)
     operands = [_operand(op, value) for value in values]
     if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
         return reduce(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
     try:
         total = functools.reduce(_COMBINERS[op], operands)
-        return total / len(values) if op == "mean" else total
+        total = total / len(values) if op == "mean" else total
     except TypeError as error:
         raise TypeError(f"{call}: op {op!r} does not suit the values passed: {error}") from None
+    # NumPy's operators turn an array without dimensions into a scalar.
+    return np.asarray(total) if type(first) is np.ndarray and first.dtype.kind == "m" else total

@@ -1,4 +1,5 @@
 cimport cython
+cimport numpy as cnp
 from libc.stdint cimport uint64_t
 
 
@@ -11,6 +12,7 @@ cdef class TreeDef:
     cdef str call
     cdef str op
     cdef bint in_place
+    cdef bint has_fields  # some container is a dataclass or a pytree
     cdef list cached_paths
 
     cdef list paths(self)
@@ -19,11 +21,13 @@ cdef class TreeDef:
 
 
 cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model)
-cdef bint has_own_operator(tree, str op) except -1
+cdef object other_container(tree, str op)
 
 
-cdef inline bint is_container(tree, str op) except -1:
-    """Whether its items are reduced one by one, and not it as a whole by its own operators."""
+cdef inline object as_container(tree, str op):
+    """Return the list, tuple or dict whose items are reduced one by one; None for a leaf."""
     if type(tree) is list or type(tree) is dict or type(tree) is tuple:
-        return True
-    return isinstance(tree, (list, tuple, dict)) and not has_own_operator(tree, op)
+        return tree
+    if type(tree) is cnp.ndarray or type(tree) is float or type(tree) is int or tree is None:
+        return None
+    return other_container(tree, op)

@@ -1,4 +1,4 @@
-"""Flattens nested lists, tuples and dicts into a list of leaves, and rebuilds them."""
+"""Flattens nested containers into a list of leaves, and rebuilds them."""
 
 cimport cython
 from cpython.dict cimport PyDict_Keys
@@ -10,10 +10,15 @@ from ucomm.core.sys.system cimport mix
 import copy
 import itertools
 import zlib
+from collections import Counter
 
 from ucomm._util.caches import remember
 from ucomm.collectives.calls.dict_keys import KeyNames
+from ucomm.collectives.calls.fields import Fields, fields_of
+from ucomm.core.arrays import host_arrays
 from ucomm.core.buffers.containers import field_names, is_one_value, tuple_like
+
+cdef object array_types = host_arrays.LIBRARY_OF_TYPE
 
 cdef enum:
     MAX_DEPTH = 100
@@ -48,8 +53,10 @@ cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
 
 cdef inline Node record(TreeDef tree_def, tree, int depth, Node model, bint has_model):
     """Add the leaves of a subtree, and return its node; None if it is a leaf."""
-    if is_container(tree, tree_def.op):
-        return record_container(tree_def, tree, depth, model, has_model)
+    container = as_container(tree, tree_def.op)
+    if container is not None:
+        tree_def.has_fields |= container is not tree
+        return record_container(tree_def, container, depth, model, has_model)
     if model is not None:
         raise different_structure(tree_def.call)
     tree_def.leaves.append(tree)
@@ -57,11 +64,14 @@ cdef inline Node record(TreeDef tree_def, tree, int depth, Node model, bint has_
     return None
 
 
-cdef bint has_own_operator(tree, str op) except -1:
-    return is_one_value(type(tree), op)
+cdef object other_container(tree, str op):
+    """As ``as_container``, for any class. A Counter is a leaf, since its keys may differ."""
+    if type(tree) in array_types or is_one_value(type(tree), op) or isinstance(tree, Counter):
+        return None
+    return tree if isinstance(tree, (list, tuple, dict)) else fields_of(tree)
 
 
-cdef inline object fields_of(tree):
+cdef inline object tuple_fields(tree):
     """The field names of a named tuple; None for any other container."""
     return None if type(tree) is list or type(tree) is tuple else field_names(type(tree))
 
@@ -119,9 +129,9 @@ cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint h
         if len(node.keys) != length:
             raise ValueError(f"{tree_def.call}: a dict has several keys that are NaN")
     elif has_model and not isinstance(model.container, dict) and not (
-            fields_of(tree) and fields_of(model.container)):
+            tuple_fields(tree) and tuple_fields(model.container)):
         node.keys, node.names = model.keys, model.names  # they match by position
-    elif (fields := fields_of(tree)) and len(fields) == length:
+    elif (fields := tuple_fields(tree)) and len(fields) == length:
         node.names = sorted(fields)
         node.keys = [fields.index(name) for name in node.names]
     if has_model and node.names is not model.names and node.names != model.names:
@@ -137,7 +147,8 @@ cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint h
             has_model)
         if child is not None:
             node.children[index] = child
-    node.container = tree if tree_def.in_place or isinstance(tree, tuple) else copy.copy(tree)
+    node.container = tree if tree_def.in_place or isinstance(tree, (tuple, Fields)) else (
+        copy.copy(tree))
     return node
 
 
@@ -170,9 +181,9 @@ cdef class TreeDef:
         return order, hash_node(0, len(order), checksum_of(outline))
 
     cdef object rebuild(self, list leaves):
-        """Return the tree with new leaves. In place, only a tuple whose items change is new."""
+        """Return the tree with new leaves. In place, only what cannot change is made anew."""
         cdef Py_ssize_t taken = 0
-        return refill(<Node>self.root, leaves, &taken)
+        return refill(<Node>self.root, leaves, &taken, self.in_place)
 
 
 cdef object different_structure(str call):
@@ -212,7 +223,7 @@ cdef list order_leaves(TreeDef tree_def, Node node, indices, list outline):
     return order
 
 
-cdef object refill(Node node, list leaves, Py_ssize_t* taken):
+cdef object refill(Node node, list leaves, Py_ssize_t* taken, bint in_place):
     if node is None:
         taken[0] += 1
         return leaves[taken[0] - 1]
@@ -220,12 +231,12 @@ cdef object refill(Node node, list leaves, Py_ssize_t* taken):
     cdef Py_ssize_t index
     container = node.container
     for index in range(len(node.items)):
-        item = refill(<Node>node.children[index], leaves, taken)
+        item = refill(<Node>node.children[index], leaves, taken, in_place)
         if item is not node.items[index]:
             if is_tuple and container is node.container:
                 container = list(container)
             container[index if node.keys is None else node.keys[index]] = item
     if container is node.container:
-        return container
+        return container.assemble(in_place) if type(container) is Fields else container
     return tuple(container) if type(node.container) is tuple else (
         tuple_like(node.container, container))

@@ -13,8 +13,8 @@ from libc.math cimport signbit
 from libc.stdint cimport int64_t, uint64_t
 
 from ucomm.collectives.base.signature cimport (
-    ALLGATHER, ALLREDUCE, ANY_PAYLOAD, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, Signature,
-    kind_name)
+    ALLGATHER, ALLREDUCE, ANY_PAYLOAD, CONTAINER, FUNCTION_OP, REDUCE, REDUCE_SCATTER, SCAN,
+    Signature, kind_name)
 from ucomm.collectives.calls.array_args cimport (
     cut_rows, have_same_rows, is_same_array, is_same_rows, itemsize_of, may_overlap, new_rows,
     parse_payload, parse_rows, require_same_array, require_same_type, to_buffer, view_buffer)
@@ -22,7 +22,7 @@ from ucomm.collectives.calls.exchanges cimport gather_payloads
 from ucomm.collectives.calls.generic_reduce cimport (
     BY_TREE, OperandGather, OperandLoader, choose_generic, new_operand_gather, send_number)
 from ucomm.collectives.calls.peers cimport open_exchange, operand_count
-from ucomm.collectives.calls.pytree cimport TreeDef, flatten, is_container
+from ucomm.collectives.calls.pytree cimport TreeDef, as_container, flatten
 from ucomm.collectives.calls.results cimport wait_for_device
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
@@ -34,13 +34,14 @@ from ucomm.core.buffers.buffer cimport (
     require_disjoint, result_of, type_name, views_overlap)
 from ucomm.core.buffers.serialize cimport (
     as_target, copy_payload, fill, filled_buffers, fuse, stream_dependency_of)
-from ucomm.core.datatype.reduction cimport MAX, MEAN, MIN, SUM, op_suits
+from ucomm.core.datatype.reduction cimport BAND, MAX, MEAN, MIN, SUM, op_suits
 from ucomm.core.datatype.view cimport OPAQUE, same_descriptor
 from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.system cimport mix
 
 import functools
+from collections import Counter
 
 import numpy as np
 
@@ -98,17 +99,26 @@ cdef inline bint is_in_place_on_device(x, out) except -1:
     return out is x and type(x) is not cnp.ndarray and is_device_array(x)
 
 
-cdef inline object parse_input(CollArgs* args, x, bint is_output):
-    """Parse an operand and return its owner; None if it is reduced by its own operators."""
+cdef inline object parse_input(CollArgs* args, x, bint is_output, bint is_leaf=False):
+    """Parse an operand and return its owner; None if it is gathered and reduced as an object."""
     owner = parse_buffer(&args.input, x, "out" if is_output else None)
     if owner is None:
         return None
     if not op_suits(args.op, args.input.descriptor.dtype):
-        if args.input.descriptor.dtype == OPAQUE and subclasses.own_hooks(type(x)):
+        if args.input.descriptor.dtype == OPAQUE and (
+                subclasses.own_hooks(type(x)) or array_of(owner).dtype.kind == "m"):
+            return None
+        if is_leaf and is_integer_mean(args, x):
             return None
         raise unsuitable_op(args, owner)
     args.itemsize = itemsize_of(owner)
     return owner
+
+
+cdef bint is_integer_mean(const CollArgs* args, x) except -1:
+    """Whether the parsed ``x`` is a library's array of integers or booleans, and the op a mean."""
+    return args.op == MEAN and op_suits(BAND, args.input.descriptor.dtype) and (
+        hasattr(x, "dtype") and hasattr(x, "__floordiv__"))
 
 
 cdef object unsuitable_op(const CollArgs* args, owner):
@@ -149,7 +159,7 @@ cdef Collective init_reduce(Team team, int kind, x, op, int root, out, bint repr
     cdef bint parse_once = is_in_place_on_device(x, out)
     input = None if args.op == FUNCTION_OP else parse_input(&args, x, parse_once)
     if input is None:
-        if args.op != FUNCTION_OP and is_container(x, OP_NAMES[args.op]):
+        if args.op != FUNCTION_OP and as_container(x, OP_NAMES[args.op]) is not None:
             return reduce_container(team, &args, x, out)
         return reduce_objects(team, &args, x, op, out)
     output = parse_output(&args, input, out, parse_once) if gets_result else None
@@ -328,6 +338,8 @@ def reduce_payloads(call, op, out, payloads):
         result = apply_function(op, payloads)
     elif (result := reduce_numbers(op_code(op, ALLREDUCE), payloads)) is None:
         result = object_reduce.reduce(call, op, payloads)
+        if isinstance(out, Counter) and isinstance(result, Counter):
+            dict.update(out, {key: count for key, count in result.items() if key not in out})
     return result if out is None else fill(out, result, call, True)
 
 
@@ -348,6 +360,11 @@ cdef void sign_container(Collective step, uint64_t hashed) noexcept:
         step.task.signature.count = (<Reduction>step).state.count
 
 
+cdef enum:  # in place of a leaf's dtype
+    INTEGER_MEAN = 253  # no kernel has it, so the arrays are gathered
+    TIED = 254  # an earlier leaf is the same array
+
+
 @cython.final
 @cython.internal
 cdef class ContainerReduction:
@@ -362,7 +379,8 @@ cdef class ContainerReduction:
     cdef TreeDef given, wanted  # x, and the container of the results
     cdef list inputs  # each leaf's owner; None if it is no array for a kernel
     cdef list outputs  # each result's owner; or for another leaf what it fills, or None
-    cdef bytearray dtypes  # each leaf's; OPAQUE if it is no array for a kernel
+    cdef bytearray dtypes  # each leaf's: a kernel's, OPAQUE or INTEGER_MEAN
+    cdef dict ties  # for each array that is in x and out more than once, one of its indices
     cdef bint are_plain  # all outputs are, so the result needs no work
 
     cdef int parse(self, bint has_out) except -1:
@@ -379,10 +397,11 @@ cdef class ContainerReduction:
             for index in range(count):
                 leaf, target = leaves[index], targets[index] if has_out else None
                 parse_once = is_in_place_on_device(leaf, target)
-                input = parse_input(&self.args, leaf, parse_once)
+                self.args.input.descriptor.dtype = OPAQUE
+                input = parse_input(&self.args, leaf, parse_once, True)
                 if input is None:
-                    dtypes[index] = OPAQUE
-                    output = self.outputs[index] = self.parse_object(leaf, target)
+                    dtypes[index] = INTEGER_MEAN if is_integer_mean(&self.args, leaf) else OPAQUE
+                    output = self.outputs[index] = self.parse_object(leaf, target, dtypes[index])
                     if type(output) is Buffer:
                         written[index] = output
                     elif output is not None:
@@ -402,17 +421,37 @@ cdef class ContainerReduction:
         except (TypeError, ValueError, BufferError) as error:
             error.args = (f"{error} (at {self.given.paths()[index]})",)
             raise
-        if has_out and (filled or may_overlap(written, read)):
+        cdef bint is_suspect = has_out and may_overlap(written, read)
+        if is_suspect:
+            self.find_ties(written, read)
+        if filled or (is_suspect and (not self.ties or may_overlap(written, read))):
             named, paths = self.named("out", written), self.given.paths()
             for index in filled:
                 named += filled_buffers(self.outputs[index], f"out{paths[index]}")
             require_disjoint(named, self.named("x", read), kind_name(self.args.kind))
         return 0
 
-    cdef object parse_object(self, leaf, target):
+    cdef int find_ties(self, list written, list read) except -1:
+        """Find the leaves that repeat another in both x and out, and take them off the lists."""
+        cdef dict first_at = {}
+        leaves, self.ties = self.given.leaves, {}
+        for index, output in enumerate(written):
+            if output is None or cnp.PyArray_SIZE(array_of(output)) == 0:
+                continue
+            first = first_at.setdefault(<size_t>array_of(output).data, index)
+            if first == index or not is_same_array(written[first], output) or (
+                    self.dtypes[first] != self.dtypes[index]) or not is_same_array(
+                    as_buffer(leaves[first]), as_buffer(leaves[index])):
+                continue
+            written[index] = read[index] = None
+            self.ties[first] = self.ties[index] = first
+        return 0
+
+    cdef object parse_object(self, leaf, target, int dtype):
         """Check a leaf that is no array, and return the buffer or object that its result fills."""
         cdef str call = kind_name(self.args.kind)
-        object_reduce.check(call, OP_NAMES[self.args.op], leaf)
+        if dtype == OPAQUE:
+            object_reduce.check(call, OP_NAMES[self.args.op], leaf)
         if target is None or not (
                 as_buffer(target) is not None or subclasses.is_filled_in_place(target)
                 or isinstance(target, (list, tuple, dict))):
@@ -444,14 +483,17 @@ cdef class ContainerReduction:
         if order is not None:
             inputs, outputs = [inputs[each] for each in order], [outputs[each] for each in order]
             dtypes = bytearray([dtypes[each] for each in order])
+        if self.ties:
+            inputs, outputs, dtypes = list(inputs), list(outputs), bytearray(dtypes)
+            hashed = self.untie(order or range(len(inputs)), inputs, outputs, dtypes, hashed)
         cdef const unsigned char* codes = dtypes
         cdef bint has_objects = False
         cdef uint64_t present = 0  # a bit for each dtype
         for index in range(len(inputs)):
             hashed = mix(hashed, codes[index])
-            if codes[index] == OPAQUE:
+            if codes[index] in (OPAQUE, INTEGER_MEAN):
                 has_objects = True
-            else:
+            elif codes[index] != TIED:
                 present |= <uint64_t>1 << codes[index]
                 array = array_of(inputs[index])
                 hashed = mix(hashed, array.ndim)
@@ -468,6 +510,37 @@ cdef class ContainerReduction:
         for step in steps:
             sign_container(step, hashed)
         return steps
+
+    cdef uint64_t untie(self, order, list inputs, list outputs, bytearray dtypes,
+                        uint64_t hashed) except? 0:
+        """Have each tied array reduced only at its first place, and add the ties to the hash.
+
+        A rank without a result has no ``out``, and so knows of no tie. In such calls the later
+        places stay, and reduce a copy.
+        """
+        cdef dict places = {}
+        for place, index in enumerate(order):
+            if index not in self.ties or inputs[place] is None or (
+                    first := places.setdefault(self.ties[index], place)) == place:
+                continue
+            if self.args.kind in (ALLREDUCE, SCAN):
+                dtypes[place], hashed = TIED, mix(hashed, first)
+            else:
+                inputs[place] = outputs[place] = to_buffer(inputs[place]).copy()
+        return hashed
+
+    def outline(self):
+        """Describe each leaf by its path, for the message of a mismatch."""
+        paths, texts = self.given.paths(), {}
+        for index, leaf in enumerate(self.given.leaves):
+            buffer = None if self.dtypes[index] == OPAQUE else as_buffer(leaf)
+            text = (
+                f"a {type_name(buffer)} array of shape {np.shape(buffer.array)}"
+                if buffer is not None else "None" if leaf is None else "a number or object")
+            if self.ties and self.ties.get(index, index) != index:
+                text += f" that is filled together with x{paths[self.ties[index]]}"
+            texts[f"x{paths[index]}"] = text
+        return texts
 
     cdef list object_indices(self, list order):
         return [index for index in order or range(len(self.inputs)) if self.inputs[index] is None]
@@ -501,12 +574,20 @@ cdef class ContainerReduction:
         cdef list leaves = [
             result_of(output) if type(output) is Buffer else output for output in self.outputs]
         if gathered is not None:
-            call, paths = kind_name(self.args.kind), self.given.paths()
             for position, index in enumerate(self.object_indices(order)):
-                leaves[index] = reduce_payloads(
-                    f"{call} of x{paths[index]}", OP_NAMES[self.args.op], leaves[index],
-                    [theirs[position] for theirs in gathered])
+                leaves[index] = self.reduce_leaf(
+                    index, leaves[index], [theirs[position] for theirs in gathered])
         return self.wanted.rebuild(leaves)
+
+    cdef object reduce_leaf(self, Py_ssize_t index, out, list operands):
+        cdef str call = f"{kind_name(self.args.kind)} of x{self.given.paths()[index]}"
+        if self.dtypes[index] != INTEGER_MEAN:
+            return reduce_payloads(call, OP_NAMES[self.args.op], out, operands)
+        target = self.outputs[index]
+        keeps_dtype = type(target) is Buffer and op_suits(
+            BAND, (<Buffer>target).view.descriptor.dtype)
+        mean = object_reduce.mean_of_integers(call, operands, keeps_dtype)
+        return mean if out is None else fill(out, mean, call, True)
 
 
 cdef list of_dtype(list leaves, const unsigned char* dtypes, int dtype):
@@ -535,6 +616,15 @@ cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
     if out is not None and out is not x:
         container.wanted = flatten(call, OP_NAMES[args.op], out, True, given)
     container.parse(out is not None)
+    cdef Collective request = init_container(container, out)
+    request.described = container
+    return request
+
+
+cdef Collective init_container(ContainerReduction container, out):
+    cdef Team team = container.team
+    cdef const CollArgs* args = &container.args
+    cdef TreeDef given = container.given
     cdef Collective comparison
     if given.key_names is not None and given.key_names.objects:
         comparison = gather_payloads(team, args.kind, ALLGATHER, given.key_names.pickled(), -1)
@@ -542,7 +632,8 @@ cdef Collective reduce_container(Team team, const CollArgs* args, x, out):
         sign_container(comparison, 0)
         return new_composite(team, args.kind, args.root, compare_keys_first(container, comparison))
     cdef list steps = container.steps(None, given.checksum)
-    if len(steps) > 1 or type(steps[0]) is not Reduction or not container.are_plain:
+    if len(steps) > 1 or type(steps[0]) is not Reduction or not container.are_plain or (
+            container.wanted.has_fields):  # whose constructors may read the arrays
         return new_composite(team, args.kind, args.root, run_steps(container, None, steps))
     # One step fills arrays that exist already, so its result can be made now.
     (<Reduction>steps[0]).value = container.result(None, None) if out is None else out

@@ -478,7 +478,7 @@ def on_gpus(Collective request, Scope scope):
     cdef GpuCall call = GpuCall.__new__(GpuCall)
     cdef CollWork work = new_work(request.team, scope, device)
     open_composite(call, request.team, 0, -1, run_call(work, request))
-    call.state.signature = request.task.signature
+    call.state.signature, call.described = request.task.signature, request.described
     call.operation = &call.finishing
     call.work, call.completion = work, work.completion
     call.callers_stream, call.stream_waits = work.callers_stream, work.stream_waits

@@ -82,6 +82,8 @@ cdef class Composite(Collective):
                 self.state.refusals += 1
                 unlock(self.worker.engine)
         self.steps = self.subject = None
+        if not self.disputed:
+            self.described = None
         return self.conclude()
 
     cdef int conclude(self) except -1:
@@ -93,7 +95,8 @@ cdef class Composite(Collective):
 
     cdef object finalize(self):
         if self.disputed:
-            raise revocation_error(self.team, &self.state.signature, self.disputed, self)
+            raise revocation_error(
+                self.team, &self.state.signature, self.disputed, self, self.described)
         if self.failure is not None:
             raise self.failure
         return self.value
@@ -153,7 +156,7 @@ cdef Collective start_after_setup(Collective request):
             request.submit(NULL)
             return request
         composite = new_composite(team, 0, -1, _single_step(request))
-        composite.task.signature = request.task.signature
+        composite.task.signature, composite.described = request.task.signature, request.described
         request = composite
     request.submit(NULL)
     if team.segment_state == SET_UP:

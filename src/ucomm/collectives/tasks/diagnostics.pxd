@@ -5,5 +5,6 @@ from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.worker.request cimport Request
 
 
-cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request)
+cdef object revocation_error(
+        Team team, const Signature* call, int64_t sequence, Request request, described)
 cdef list missing_ranks(Team team)

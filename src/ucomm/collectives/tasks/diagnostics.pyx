@@ -21,15 +21,18 @@ from ucomm._util.format import calling_line, name_ranks
 from ucomm.collectives.tasks.team import live_teams
 
 cdef enum:
-    LISTED_SINGLY = 8  # ranks
+    LISTED_SINGLY = 8  # ranks, or leaves
+    LONGEST_OUTLINE = 1048576  # characters; half of what the store takes
 
 
 # Errors
 
-cdef object revocation_error(Team team, const Signature* call, int64_t sequence, Request request):
+cdef object revocation_error(
+        Team team, const Signature* call, int64_t sequence, Request request, described):
     """Return the error of a call that failed at this sequence number.
 
     After a mismatch, and given the call's request, it lists what the other ranks called.
+    ``described`` is as in ``Collective``.
     """
     lock(team.queue.engine)  # another thread may be replacing it with an earlier one
     cdef Revocation cause = team.queue.revocation
@@ -47,30 +50,51 @@ cdef object revocation_error(Team team, const Signature* call, int64_t sequence,
     if cause.outcome != DISAGREED:
         return failure(name, cause.outcome, cause.ranks[0])
     if request is not None and team.mismatch_reports is None:
-        team.mismatch_reports = collect_reports(team, &cause, sequence, request)
+        team.mismatch_reports = collect_reports(team, &cause, sequence, request, described)
+    reports = team.mismatch_reports or {}
     calls = {cause.ranks[index]: signature_text(&cause.signatures[index]) for index in range(2)}
     return errors.MismatchError("\n".join([
         f"{name}: the ranks' calls do not match.",
-        *listed(calls | (team.mismatch_reports or {})),
+        *listed(calls | {rank: text for rank, (text, _) in reports.items() if text}),
+        *differing_leaves({rank: reports[rank][1] for rank in sorted(calls) if rank in reports}),
         f"{difference_text(&cause.signatures[0], &cause.signatures[1])} Every rank must make the "
         "same collective calls in the same order. Collectives on this communicator fail from here "
         "on; messages still work.".lstrip()]))
 
 
-cdef dict collect_reports(Team team, const Revocation* cause, int64_t sequence, Request request):
-    """Tell the store what this rank passed and where, and return the same of the others."""
+cdef dict collect_reports(
+        Team team, const Revocation* cause, int64_t sequence, Request request, described):
+    """Tell the store what this rank passed and where, and return the same of the others.
+
+    A report is a text, and from the two ranks that were found to differ an outline of a container.
+    """
     lock(team.queue.engine)
     cdef Signature ours = signature_at(&team.queue, cause.sequence)[0]
     unlock(team.queue.engine)
     text = signature_text(&ours) if ours.sequence == cause.sequence else ""
+    outline = None
     if text and sequence == cause.sequence:
         text += f" at {request.started_at() or calling_line()}"
+        if described is not None and team.queue.rank in (cause.ranks[0], cause.ranks[1]):
+            outline = list(described.outline().items())
+            outline = outline if len(ascii(outline)) <= LONGEST_OUTLINE else None
     before_returning(team.worker)  # so that the news travels on meanwhile
     answers = team.job.watchdog.gather_answers(
-        f"mismatch {team.queue.context} {cause.sequence}", team.peer_indexes, text,
+        f"mismatch {team.queue.context} {cause.sequence}", team.peer_indexes, [text, outline],
         [team.peer_indexes[cause.ranks[0]], team.peer_indexes[cause.ranks[1]]])
     return {rank: answers[peer_index] for rank, peer_index in enumerate(team.peer_indexes)
             if answers.get(peer_index)}
+
+
+cdef list differing_leaves(dict outlines):
+    """Return a line for each of the first leaves in which two ranks' containers differ."""
+    if len(outlines) != 2 or None in outlines.values():
+        return []
+    (first, ours), (second, theirs) = [(rank, dict(each)) for rank, each in outlines.items()]
+    return [
+        f"  {path} is {ours.get(path, 'missing')} on rank {first}, but "
+        f"{theirs.get(path, 'missing')} on rank {second}"
+        for path in ours | theirs if ours.get(path) != theirs.get(path)][:LISTED_SINGLY]
 
 
 cdef list listed(dict calls):

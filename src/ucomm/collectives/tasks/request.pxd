@@ -58,6 +58,7 @@ cdef class Collective(Request):
     cdef CompiledSchedule schedule
     cdef bint is_step  # of a composite
     cdef bint is_composite
+    cdef object described  # what has the `outline` of its container, for a mismatch; or None
 
     cdef bint has_device_data(self) except -1
     cdef int plan(self) except -1

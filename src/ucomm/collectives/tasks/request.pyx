@@ -235,7 +235,7 @@ cdef class Collective(Request):
         retain_if_leaked(self)
         raise revocation_error(
             self.team, &self.task.signature, self.task.signature.sequence,
-            None if self.is_step else self)
+            None if self.is_step else self, self.described)
 
     cdef int finished(self) except -1:
         retain_if_leaked(self)

@@ -37,9 +37,7 @@ _PLAIN = frozenset(
 
 
 def _find_operators(kind: type) -> frozenset[str]:
-    """Return the operator methods that a container subclass defines; none for other types."""
-    if not issubclass(kind, CONTAINERS):
-        return frozenset()
+    """Return the operator methods that a class defines."""
     owners = {
         name: f"{ancestor.__module__}.{ancestor.__name__}"
         for ancestor in reversed(kind.__mro__)
@@ -48,7 +46,12 @@ def _find_operators(kind: type) -> frozenset[str]:
     return frozenset(name for name, owner in owners.items() if owner not in _PLAIN)
 
 
-own_operators = caches.by_class(_find_operators)
+_operators = caches.by_class(_find_operators)
+
+
+def own_operators(kind: type) -> frozenset[str]:
+    """Return the operator methods that a container subclass defines; none for other types."""
+    return _operators(kind) if issubclass(kind, CONTAINERS) else frozenset()
 
 
 def has_arithmetic(kind: type) -> bool:
@@ -57,12 +60,12 @@ def has_arithmetic(kind: type) -> bool:
 
 
 def is_one_value(kind: type, op: str) -> bool:
-    """Whether ``op`` reduces a container as a whole, rather than item by item.
+    """Whether ``op`` reduces an object as a whole, rather than item by item.
 
     It does if the class has arithmetic, or else the very operator that ``op`` needs.
     """
-    own = own_operators(kind)
-    return bool(own) and (has_arithmetic(kind) or not own.isdisjoint(_METHODS_OF_OP[op]))
+    own = _operators(kind)
+    return not (own.isdisjoint(_ARITHMETIC) and own.isdisjoint(_METHODS_OF_OP[op]))
 
 
 def require_operator(call: str, op: str, kind: type) -> None:
