@@ -107,6 +107,27 @@ def test_pytrees_of_all_kinds_of_leaves(comm):
 
 
 @on_three
+def test_an_input_is_overwritten_only_if_nothing_else_needs_it(comm):
+    jax, jnp, _ = load()
+    xs = inputs(comm, 1 << 20)
+    for name in "sum", "bcast":
+        call, model = calls_of(comm)[name]
+
+        def program(x, call=call):
+            doubled = 2 * x
+            return call(x), call([doubled, doubled]), doubled
+
+        x, result = jnp.array(xs[comm.rank]), model(xs)[comm.rank]
+        expected = result, [2 * result, 2 * result], 2 * x
+        assert_close(jax.jit(program)(x), expected, name)
+        assert_close(x, xs[comm.rank], name)
+        address = x.unsafe_buffer_pointer()
+        donated = jax.jit(call, donate_argnums=0)(x)
+        assert_close(donated, result, name)
+        assert donated.unsafe_buffer_pointer() == address
+
+
+@on_three
 def test_what_can_only_be_moved(comm):
     jax, jnp, ujax = load()
     rank = comm.rank
@@ -159,7 +180,7 @@ def test_a_rank_that_ignores_a_result_still_takes_part_in_its_gradient(comm):
     def scanned(x):
         return jax.lax.scan(lambda total, _: (total + loss(x), None), 0.0, length=1)[0]
 
-    for function in loss, jax.jit(loss), scanned, jax.checkpoint(loss):
+    for function in loss, jax.jit(loss), scanned, jax.checkpoint(lambda x: loss(x) + 0 * x):
         assert jax.grad(function)(1.0) == jax.jit(jax.grad(function))(1.0) == 3
 
 

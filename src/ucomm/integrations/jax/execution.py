@@ -1,6 +1,8 @@
 """Has compiled code make a call: XLA calls back into Python, with its own buffers."""
 
+import ctypes
 import functools
+import mmap
 import sys
 import traceback
 import types
@@ -17,6 +19,10 @@ from ucomm.integrations.jax.ordering import EFFECT, TOKEN, carrier_of
 
 # The handlers behind jax.experimental.buffer_callback, which itself cannot pass on a token
 _HANDLERS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
+_HUGE_PAGES_FROM = 4 << 20  # bytes, as in NumPy
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def lower(context: Any, *operands: Any, call: Call) -> list[Any]:
@@ -27,7 +33,14 @@ def lower(context: Any, *operands: Any, call: Call) -> list[Any]:
         raise NotImplementedError(f"{call.name}: ucomm runs on cpu or cuda, not on {platform}")
     run = _made_at(call.origin, call.run)
     module.add_host_callback(functools.partial(_call_back, call, run, platform == "cuda"))
-    rule = jax.ffi.ffi_lowering(_HANDLERS[platform], has_side_effect=True)
+    in_place = {
+        index: index
+        for index, operand in enumerate(operands)
+        if call.name in ("allreduce", "bcast") and not _must_be_kept(operand)
+    }
+    rule = jax.ffi.ffi_lowering(
+        _HANDLERS[platform], has_side_effect=True, operand_output_aliases=in_place
+    )
     *results, token = rule(
         context.replace(avals_in=[*context.avals_in, TOKEN], avals_out=[*context.avals_out, TOKEN]),
         *operands,
@@ -36,6 +49,18 @@ def lower(context: Any, *operands: Any, call: Call) -> list[Any]:
     )
     context.set_tokens_out(context.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
     return results
+
+
+def _must_be_kept(operand: Any) -> bool:
+    """Whether this is an argument that the caller has not donated, which XLA would copy first."""
+    if not isinstance(operand.owner, mlir.ir.Block):
+        return False
+    attributes = operand.owner.owner.attributes
+    if "sym_name" not in attributes or attributes["sym_name"].value != "main":
+        return False
+    number = mlir.ir.BlockArgument(operand).arg_number
+    marks = attributes["arg_attrs"][number] if "arg_attrs" in attributes else ()
+    return "tf.aliasing_output" not in marks and "jax.buffer_donor" not in marks
 
 
 def _made_at(origin: str, function: Callable[..., None]) -> Callable[..., None]:
@@ -56,7 +81,7 @@ def _call_back(
         if is_on_gpu:
             run(inputs, outputs, Handle(context.stream))
         else:
-            run([*map(np.asarray, inputs)], [*map(np.asarray, outputs)], None)
+            run([*map(np.asarray, inputs)], [*map(_output, outputs)], None)
     except BaseException as error:
         request = getattr(error, "request", None)
         if request is not None and not (request.cancel() or request.test()):
@@ -69,3 +94,12 @@ def _call_back(
             call.comm.abort()
         traceback.clear_frames(error.__traceback__)  # whose arrays are about to dangle
         raise carrier_of(error) from None
+
+
+def _output(buffer: Any) -> np.ndarray[Any, Any]:
+    """View a result's memory. XLA maps a large one afresh, and small pages are slow to fault in."""
+    array = np.asarray(buffer)
+    if array.nbytes >= _HUGE_PAGES_FROM:
+        skipped = -array.ctypes.data % mmap.PAGESIZE
+        _madvise(array.ctypes.data + skipped, array.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return array

@@ -88,4 +88,4 @@ _primitive.def_effectful_abstract_eval(_abstract_eval)
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose
 batching.primitive_batchers[_primitive] = _batch
-mlir.register_lowering(_primitive, lower)
+mlir.register_lowering(_primitive, lower, cacheable=False)  # it looks at its operands
