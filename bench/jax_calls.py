@@ -37,7 +37,9 @@ def _cases(comm: ucomm.Comm, x: np.ndarray) -> dict[str, Case]:
 
     out, array = np.empty_like(x), jax.numpy.array(x)
     donating = jax.jit(mean, donate_argnums=0)
-    loop = jax.jit(lambda count, x: jax.lax.fori_loop(0, count, lambda _, x: mean(x), x), donate_argnums=1)
+    loop = jax.jit(
+        lambda count, x: jax.lax.fori_loop(0, count, lambda _, x: mean(x), x), donate_argnums=1
+    )
     state = [array.copy()]
 
     def donated(step: Callable[..., Any], *arguments: int) -> Any:

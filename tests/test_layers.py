@@ -22,7 +22,8 @@ _LAYERS = """
     collectives.tasks collectives.cuda collectives.calls
     runtime.p2p runtime runtime.dpm runtime.rma
     comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma profiling MPI _interop
-    . integrations integrations.pytest integrations.torch info dropin dropin.site commands
+    . integrations integrations.jax integrations.pytest integrations.torch
+    info dropin dropin.site commands
 """
 LAYERS = _LAYERS.split()
 EXCEPTIONS = {

@@ -130,6 +130,11 @@ SETTINGS = {
         marks=(pytest.mark.libraries,),
     ),
     "docs/integrations.md#pytest": Setting(before="", command=("-m", "pytest")),
+    "docs/jax.md#jax": Setting(
+        before="",
+        after="assert jnp.allclose(weights, jnp.array([1, 2, 3]), atol=0.01)",
+        marks=(pytest.mark.libraries,),
+    ),
     "docs/launching.md#spawn": Setting(before="", command=()),
     "docs/launching.md#starting-ranks-by-hand": Setting(
         before="import os, ucomm; rank, token = int(os.environ['UCOMM_RANK']), 'secret'",

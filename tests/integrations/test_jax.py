@@ -255,6 +255,32 @@ def test_grad_neither_drops_nor_repeats_nor_hoists_a_call(comm):
 
 
 @on_three
+def test_the_backward_pass_makes_its_calls_in_reverse(comm):
+    jax, _, ujax = load()
+
+    def loss(x):
+        return sum(k * ujax.sendrecv(x, dest=None, source=comm.rank, comm=comm) for k in (1, 2, 3))
+
+    for gradient in jax.grad(loss), jax.jit(jax.grad(loss)):
+        for _ in range(3):
+            comm.send(np.float32(0), comm.rank)
+        gradient(1.0)
+        assert [comm.recv(comm.rank) for _ in range(3)] == [3, 2, 1]
+
+
+@on_three
+def test_a_call_on_an_array_matches_the_communicators(comm):
+    jax, _, ujax = load()
+    x = inputs(comm, 3)[comm.rank]
+    peers = {"dest": (comm.rank + 1) % 3, "source": (comm.rank - 1) % 3}
+    for name in "allreduce", "bcast", "allgather", "alltoall", "sendrecv":
+        options = peers if name == "sendrecv" else {}
+        ordinary = functools.partial(getattr(comm, name), **options)
+        compiled = jax.jit(functools.partial(getattr(ujax, name), **options, comm=comm))
+        assert np.array_equal((ordinary if comm.rank == 1 else compiled)(x), ordinary(x)), name
+
+
+@on_three
 def test_ordinary_calls_do_not_overtake_a_function_whose_input_is_not_ready(comm):
     jax, jnp, ujax = load()
     prepare = jax.jit(functools.partial(slowly_zero, jnp))
@@ -279,6 +305,11 @@ def test_calls_can_be_made_in_a_custom_gradient(comm):
 def test_bad_arguments_are_named(comm):
     jax, jnp, ujax = load()
     x = jnp.ones(4)
+
+    class Key(int):
+        def __repr__(self):
+            return "key"
+
     for kind, text, call in [
         (TypeError, "op='max' cannot be diff", jax.grad(lambda x: ujax.allreduce(x, "max").sum())),
         (TypeError, "op must be a name", lambda x: ujax.allreduce(x, jnp.add)),
@@ -290,6 +321,9 @@ def test_bad_arguments_are_named(comm):
         (TypeError, "source", lambda x: ujax.sendrecv(x, dest=0, source=ucomm.ANY)),
         (ValueError, r"x\[0\] has the shape \(4,\)", lambda x: ujax.alltoall([x])),
         (TypeError, r"x\['name'\] is no array", lambda x: ujax.bcast({"name": "text"})),
+        (ValueError, r"called x\[key\]", lambda x: ujax.bcast({Key(0): x, Key(1): x})),
+        (ValueError, "no axis to split", jax.vmap(ujax.alltoall)),
+        (TypeError, "float0", lambda x: ujax.allreduce(np.zeros(1, jax.dtypes.float0))),
         (TypeError, "int4", lambda x: ujax.bcast(x.astype(jnp.int4))),
         (TypeError, "random key", lambda x: ujax.allreduce(jax.random.key(0))),
     ]:
@@ -355,12 +389,32 @@ def test_a_rank_that_has_ended_is_raised(launch, ending):
     if rank == 1:
         {ending}
     try:
-        jax.jit(lambda x: ujax.allreduce(x @ x))(jnp.ones((500, 500)))
+        jax.jit(lambda x: ujax.allreduce(jnp.sin(x)))(jnp.ones((1500, 1500)))
     except ucomm.RankFailedError as error:
         print(error.ranks, ujax.allreduce(1, comm=comm.shrink()))
     """
-    job = launch(2, code, "--keep-going").finish()
+    job = launch(2, code, "--keep-going", "--bind", "none").finish()
     assert job.out == "(1,) 1\n" and "Traceback" not in job.err, job.err
+
+
+def test_a_function_on_several_devices_is_refused(launch):
+    code = f"""{START}
+    mesh = jax.sharding.Mesh(jax.devices(), "rows")
+    rows = jax.NamedSharding(mesh, jax.P("rows"))
+    jax.jit(ujax.allreduce)(jax.device_put(jnp.ones(4), rows))
+    """
+    job = launch(1, code, env={"JAX_NUM_CPU_DEVICES": "2"}).finish()
+    assert "more than 1 device: [ucomm.integrations.jax]" in job.err, job.err
+
+
+def test_a_deadlock_is_raised(launch):
+    code = f"""{START}
+    try:
+        jax.jit(lambda x: ujax.sendrecv(x, dest=None, source=1 - rank))(1.0)
+    except ucomm.DeadlockError:
+        print(ujax.allreduce(1))
+    """
+    assert launch(2, code).succeed() == "2\n2\n"
 
 
 def test_a_call_that_cannot_be_stopped_ends_the_job(launch):

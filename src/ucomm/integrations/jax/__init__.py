@@ -70,6 +70,8 @@ def _apply(name: str, x: Any, comm: ucomm.Comm, **options: Any) -> Any:
         raise TypeError(f"{name}: x is None, but JAX needs the result's shape on every rank")
     flat, structure = jax.tree.flatten_with_path(x)
     paths = tuple(jax.tree_util.keystr(path) for path, _ in flat)
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"{name}: several leaves are called x{max(paths, key=paths.count)}")
     leaves = [leaf for _, leaf in flat]
     arrays = [_array(leaf, name, path) for path, leaf in zip(paths, leaves, strict=True)]
     results = bind(Call(name, comm, paths, calling_line(), **options), arrays)
@@ -83,17 +85,18 @@ def _apply(name: str, x: Any, comm: ucomm.Comm, **options: Any) -> Any:
 
 def _array(leaf: Any, name: str, path: str) -> Any:
     """Return a leaf as an array whose items ucomm can address."""
+    if name == "alltoall" and getattr(leaf, "ndim", 0) == 0:
+        raise ValueError(f"alltoall: x{path} has no axis to split")
     if _is_key(leaf):
         if name == "allreduce":
             raise TypeError(f"allreduce: x{path} is a random key, which cannot be reduced")
-        if name == "alltoall" and leaf.ndim == 0:
-            raise ValueError(f"alltoall: x{path} is a single random key, which cannot be split")
         return jax.random.key_data(leaf)
     try:
         array = leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf)
+        bits = jax.dtypes.itemsize_bits(array.dtype)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name}: x{path} is no array that JAX can hold: {error}") from None
-    if jax.dtypes.itemsize_bits(array.dtype) < 8:
+    if bits < 8:
         raise TypeError(f"{name}: x{path} is of {array.dtype}, whose items XLA packs; widen it")
     return array
 

@@ -43,7 +43,7 @@ class Call(NamedTuple):
     def result_shape(self, path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """Return the shape of the result for one array."""
         size = self.comm.size
-        if self.name == "alltoall" and (not shape or shape[0] % size):
+        if self.name == "alltoall" and shape[0] % size:
             raise ValueError(
                 f"alltoall: x{path} has the shape {shape}, "
                 f"which cannot be split along axis 0 among {size} ranks"

@@ -3,17 +3,19 @@
 import ctypes
 import functools
 import mmap
-import sys
 import traceback
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import jax
 import numpy as np
 from jax.interpreters import mlir
 
+from ucomm._util.format import warn
 from ucomm.core.arrays.streams import Handle
+from ucomm.errors import Error
 from ucomm.integrations.jax.calls import Call
 from ucomm.integrations.jax.ordering import EFFECT, TOKEN, carrier_of
 
@@ -25,7 +27,7 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def lower(context: Any, *operands: Any, call: Call) -> list[Any]:
+def lower(context: Any, *operands: Any, call: Call) -> Any:
     """Emit a callback that takes the previous call's token, and gives the next call's."""
     module = context.module_context
     platform = ", ".join(module.platforms)
@@ -33,7 +35,7 @@ def lower(context: Any, *operands: Any, call: Call) -> list[Any]:
         raise NotImplementedError(f"{call.name}: ucomm runs on cpu or cuda, not on {platform}")
     run = _made_at(call.origin, call.run)
     module.add_host_callback(functools.partial(_call_back, call, run, platform == "cuda"))
-    in_place = {
+    in_place = {  # XLA itself copies an operand that is needed later
         index: index
         for index, operand in enumerate(operands)
         if call.name in ("allreduce", "bcast") and not _must_be_kept(operand)
@@ -83,17 +85,25 @@ def _call_back(
         else:
             run([*map(np.asarray, inputs)], [*map(_output, outputs)], None)
     except BaseException as error:
-        request = getattr(error, "request", None)
-        if request is not None and not (request.cancel() or request.test()):
+        _release_buffers(call, error)
+        raise carrier_of(error) from None
+
+
+def _release_buffers(call: Call, error: Any) -> None:
+    """Make sure that nothing touches a failed call's buffers, which XLA is about to free."""
+    if (request := getattr(error, "request", None)) is not None:
+        if not (request.cancel() or request.test()):
             traceback.print_exception(error)
-            print(
-                f"ucomm: ending the job, since this {call.name} cannot be stopped, "
-                "and JAX would free the memory that it uses",
-                file=sys.stderr,
+            warn(
+                f"ending the job, since this {call.name} cannot be stopped, "
+                "and JAX would free the memory that it uses"
             )
             call.comm.abort()
-        traceback.clear_frames(error.__traceback__)  # whose arrays are about to dangle
-        raise carrier_of(error) from None
+        with suppress(Error):
+            request.wait()
+        error.request = None
+    error.__traceback__ = error.__traceback__.tb_next  # the callback's frame is still running
+    traceback.clear_frames(error.__traceback__)
 
 
 def _output(buffer: Any) -> np.ndarray[Any, Any]:

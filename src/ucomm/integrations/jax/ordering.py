@@ -40,6 +40,8 @@ def _execute_in_order(executable: Any, *arguments: Any) -> Any:
     if EFFECT not in executable.ordered_effects:
         return _execute(executable, *arguments)
     try:
+        # With an argument pending, XLA would run it on a thread that Ctrl-C does not reach.
+        jax.block_until_ready(arguments)
         results = _execute(executable, *arguments)
         jax.effects_barrier()
         return results
