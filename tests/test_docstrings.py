@@ -8,7 +8,7 @@ import types
 import pytest
 
 MODULES = ["", ".MPI", ".aio", ".aio.exceptions", ".bootstrap", ".core", ".cuda"]
-INTEGRATIONS = ["dask", "torch"]
+INTEGRATIONS = ["dask", "jax", "torch"]
 # Other systems find these by entry points, and hand them to their users.
 HANDED_OUT = {
     "ucomm.integrations.pytest.plugin": ["comm"],
