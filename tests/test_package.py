@@ -76,8 +76,8 @@ def test_the_launchers_flags_are_these_and_documented(capsys):
     options = capsys.readouterr().out.partition("options:")[2]
     flags = re.findall(r"(?<= )--?[a-z0-9-]+", options)
     assert " ".join(dict.fromkeys(flags)) == (
-        "-n --label --bind --grace --gpus --keep-going --mpi4py --env --stats --trace -h --help "
-        "--hosts --hostfile --ssh --python --nnodes --node-rank --store --interface"
+        "-n -np --label --bind --grace --gpus --keep-going --mpi4py --env --stats --trace -h "
+        "--help --hosts --hostfile --ssh --python --nnodes --node-rank --store --interface"
     )
     page = (ROOT / "docs" / "launching.md").read_text()
     assert [flag for flag in flags if f"`{flag}" not in page] == []

@@ -10,6 +10,11 @@ from ucomm.errors import Error
 
 def main(arguments: list[str] | None = None) -> int:
     """Carry out the command line, and return the exit status."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments[:1] in (["mpiexec"], ["mpirun"]):  # its options are not for argparse
+        from ucomm.dropin.mpiexec import command
+
+        return command.main(arguments[1:])
     parser = argparse.ArgumentParser(prog="ucomm", epilog="Jobs are started by ucomm.run.")
     parser.add_argument("--version", action="version", version=f"ucomm {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -20,6 +25,7 @@ def main(arguments: list[str] | None = None) -> int:
         action="store_true",
         help="measure the links between ranks, as in: ucomm.run -n 4 -m ucomm info --links",
     )
+    commands.add_parser("mpiexec", help="start a job, with the options of Open MPI or MPICH")
     options = parser.parse_args(arguments)
     try:
         if options.links:

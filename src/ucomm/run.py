@@ -13,14 +13,18 @@ from ucomm.bootstrap.launcher.job_spec import (
     DEFAULT_GRACE_SECONDS,
     MAX_RANKS,
     AppContext,
+    Binding,
     Host,
     JobSpec,
 )
-from ucomm.bootstrap.launcher.output import print_error
+from ucomm.bootstrap.launcher.output import OutputStyle, print_error
 from ucomm.errors import Error
 
-_USAGE = "ucomm.run -n N [options] (script.py | -m module | -c code) [arguments]"
+_USAGE = "ucomm.run -n N [options] (script.py | -m module | -c code | executable) [arguments]"
 _MAX_GRACE_SECONDS = 86400
+_PYTHON_SWITCHES = "bBdEIOPqRsSuvx"
+_PYTHON_SETTINGS = "WX"
+_ISOLATING_SWITCHES = "EIS"  # with these, Python would not find the module that redirects mpi4py
 
 
 class _UsageError(argparse.ArgumentTypeError):
@@ -50,7 +54,10 @@ def main(arguments: list[str] | None = None) -> int:
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         usage=_USAGE,
-        description="Run a Python program as the N ranks of one job.",
+        description=(
+            "Run a program as the N ranks of one job. "
+            "Python's own options, such as -O, -W and -X, are passed on to it."
+        ),
         # Without a width, argparse would import shutil to ask the terminal.
         formatter_class=lambda prog: argparse.HelpFormatter(prog, width=100),
         add_help=False,
@@ -60,7 +67,20 @@ def _make_parser() -> argparse.ArgumentParser:
     parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     add = parser.add_argument
-    add("-n", type=_count, help="number of ranks; may exceed the number of cores")
+    add("-n", "-np", type=_count, help="number of ranks; may exceed the number of cores")
+    add("--np", dest="n", type=_count, help=argparse.SUPPRESS)
+    for letter in _PYTHON_SWITCHES:
+        flag = f"-{letter}"
+        add(flag, dest="python_options", action="append_const", const=flag, help=argparse.SUPPRESS)
+    for letter in _PYTHON_SETTINGS:
+        attach = f"-{letter}{{}}".format
+        add(
+            f"-{letter}",
+            dest="python_options",
+            action="append",
+            type=attach,
+            help=argparse.SUPPRESS,
+        )
     add("--label", action="store_true", help="start each line of output with its rank")
     text = (
         "auto: give each rank its own cores if they suffice and no other job has them; "
@@ -106,19 +126,25 @@ def _make_parser() -> argparse.ArgumentParser:
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
     """Parse the options. As with python, they end at the script, or at ``-m``, ``-c`` or ``--``."""
-    ends = (i for i, word in enumerate(arguments) if word == "--" or word.startswith(("-m", "-c")))
+    ends = (i for i, word in enumerate(arguments) if word == "--" or _names_code(word))
     end = next(ends, len(arguments))
     try:
         options, unknown = parser.parse_known_args(arguments[:end])
     except argparse.ArgumentError as error:
         problem = error.message.replace("expected one argument", "needs a value")
-        raise _UsageError(f"{error.argument_name} {problem}") from None
+        flag = str(error.argument_name).partition("/")[0]
+        raise _UsageError(f"{flag} {problem}") from None
     if unknown:
         raise _UsageError(f"unknown option {unknown[0]!r}")
     options.program += arguments[end:]
     if options.program[:1] == ["--"]:
         del options.program[0]
     return options
+
+
+def _names_code(word: str) -> bool:
+    """Whether a word is Python's ``-m`` or ``-c``, perhaps behind switches, as in ``-um``."""
+    return word.startswith("-") and word[1:].lstrip(_PYTHON_SWITCHES).startswith(("m", "c"))
 
 
 def _given(options: argparse.Namespace, *flags: str) -> list[str]:
@@ -140,12 +166,15 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
         if value is not None:
             variables[name] = value
     os.environ.update(variables)  # the launcher reads some of them too
+    command = _command(options.program, options.python_options or [], options.mpi4py)
+    if command[:2] != [sys.executable, "-u"]:
+        variables.setdefault("PYTHONUNBUFFERED", "1")  # for any Python that it is, or starts
     spec = JobSpec(
-        [AppContext(_command(options.program), options.n or sum(host.slots for host in hosts))],
+        [AppContext(command, options.n or sum(host.slots for host in hosts))],
         hosts=hosts,
         variables=variables | (dropin.variables() if options.mpi4py else {}),
-        label=options.label,
-        bind=options.bind,
+        output=OutputStyle(label=options.label),
+        bind=Binding(options.bind),
         grace=options.grace,
         gpu_request=options.gpus or "",
         keep_going=options.keep_going,
@@ -159,10 +188,17 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
 
 
 def _hosts(options: argparse.Namespace) -> list[Host]:
-    """The hosts of ``--hosts`` or ``--hostfile``. Rejects options of another launch mode."""
+    """The hosts of ``--hosts``, of ``--hostfile``, or without ``-n`` of a batch job.
+
+    Rejects options of another launch mode.
+    """
     modes = _given(options, "--hosts", "--hostfile", "--nnodes")
     if len(modes) > 1:
         raise _UsageError(f"give only one of {' and '.join(modes)}")
+    if not modes and options.n is None and options.node_rank is None:
+        from ucomm.bootstrap.launcher.allocation import allocated_hosts
+
+        return _check_slots(allocated_hosts())
     if not modes and options.store and options.node_rank is None:
         raise _UsageError("--store needs --nnodes, --hosts or --hostfile")
     if modes in ([], ["--nnodes"]):
@@ -172,8 +208,13 @@ def _hosts(options: argparse.Namespace) -> list[Host]:
     from ucomm.bootstrap.launcher.hostfile import parse_hosts, read_hostfile
 
     hosts = parse_hosts(options.hosts) if modes == ["--hosts"] else read_hostfile(options.hostfile)
+    return hosts if options.n else _check_slots(hosts)
+
+
+def _check_slots(hosts: list[Host]) -> list[Host]:
+    """Return the hosts, if a job can have a rank in each of their slots."""
     slots = sum(host.slots for host in hosts)
-    if options.n is None and not 1 <= slots <= MAX_RANKS:
+    if hosts and not 1 <= slots <= MAX_RANKS:
         raise _UsageError(f"the hosts have {slots} slots, but a job has 1 to {MAX_RANKS} ranks")
     return hosts
 
@@ -245,26 +286,51 @@ def _store_address(text: str) -> str:
     return text
 
 
-def _command(program: list[str]) -> list[str]:
-    """The command that each rank runs: this Python, with the user's program and arguments."""
+def _command(program: list[str], python_options: list[str], redirects_mpi4py: bool) -> list[str]:
+    """The command that each rank runs: an executable, or this Python with the user's program."""
     if not program:
-        raise _UsageError("give a script, -m module or -c code to run")
-    if program in (["-m"], ["-c"]):
-        raise _UsageError(f"{program[0]} needs a value")
-    if not program[0].startswith(("-m", "-c")) and not os.path.exists(program[0]):
-        raise _UsageError(f"there is no script {program[0]!r}{_hint_for_command(program[0])}")
-    return [sys.executable, "-u", *program]  # on a pipe, Python would hold output back
+        raise _UsageError("give a script, -m module, -c code or an executable to run")
+    name, *arguments = program
+    if _names_code(name):
+        rest = name[1:].lstrip(_PYTHON_SWITCHES)
+        if len(rest) == 1 and not arguments:
+            raise _UsageError(f"-{rest} needs a value")
+        python_options = [*python_options, *(f"-{each}" for each in name[1 : -len(rest)])]
+        program = [f"-{rest}", *arguments]
+    elif executable := _find_executable(name):
+        if python_options:
+            raise _UsageError(f"{python_options[0]} is Python's option, but {name!r} is no script")
+        return [executable, *arguments]
+    isolating = [each for each in python_options if each[1] in _ISOLATING_SWITCHES]
+    if redirects_mpi4py and isolating:
+        raise _UsageError(f"--mpi4py cannot reach a Python that is started with {isolating[0]}")
+    # On a pipe, Python would hold output back.
+    return [sys.executable, "-u", *python_options, *program]
 
 
-def _hint_for_command(name: str) -> str:
-    """A hint for users of mpiexec, who give a command such as ``python`` in place of a script."""
+def _find_executable(name: str) -> str | None:
+    """The path of the executable that a name means; None if it is for Python to run."""
+    if os.path.isfile(name):
+        if name.endswith(".py") or not os.access(name, os.R_OK | os.X_OK):
+            return None
+        with open(name, "rb") as file:
+            first = file.readline(256)
+        is_other = first.startswith(b"\x7fELF") or (first[:2] == b"#!" and b"python" not in first)
+        return os.path.abspath(name) if is_other else None
+    if _has_main(name) if os.path.isdir(name) else os.path.exists(name):
+        return None
     from importlib.util import find_spec
+    from shutil import which
 
-    if os.path.basename(name).startswith("python"):
-        return "; leave it out, since ranks use the launcher's own Python"
-    if name.isidentifier() and name != "__main__" and find_spec(name):
-        return f"; to run the module, write -m {name}"
-    return ""
+    if found := which(name):
+        return os.path.abspath(found)
+    is_module = name.isidentifier() and name != "__main__" and find_spec(name)
+    hint = f"; to run the module, write -m {name}" if is_module else ""
+    raise _UsageError(f"there is no script {name!r}, and no such executable on the PATH{hint}")
+
+
+def _has_main(folder: str) -> bool:
+    return any(os.path.exists(f"{folder}/__main__{suffix}") for suffix in (".py", ".pyc"))
 
 
 if __name__ == "__main__":

@@ -153,8 +153,11 @@ def get_vendor() -> tuple[str, tuple[int, int, int]]:
 
 
 def Get_library_version() -> str:
-    """Return the name and version of this library."""
-    return f"ucomm {sys.modules['ucomm'].__version__}"
+    """Return the name and version of this library.
+
+    It also names MPICH, since tools choose the options for ``mpiexec`` by this text.
+    """
+    return f"ucomm {sys.modules['ucomm'].__version__}, whose mpiexec takes MPICH's options"
 
 
 def Get_abi_version() -> tuple[int, int]:

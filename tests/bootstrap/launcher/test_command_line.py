@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,8 +62,10 @@ def test_arguments_after_the_program_belong_to_it(start, tmp_path, form):
         ("-n 2", "give a script"),
         ("-n 2 -m", "-m needs a value"),
         ("-n 2 absent.py", "no script 'absent.py'"),
-        ("-n 2 python absent.py", "leave it out"),
-        ("-n 2 ucomm info --links", "write -m ucomm"),
+        ("-n 2 timeit", "write -m timeit"),
+        ("-n 2 -O true", "-O is Python's option"),
+        ("-n 2 --mpi4py -I -c 1", "started with -I"),
+        ("-n 2 --mpi4py -Ec 1", "started with -E"),
         ("-n 2 --bind socket -c 1", "auto, core, none"),
         ("-n 2 --grace nan -c 1", "not 'nan'"),
         ("-n 2 --lable -c 1", "unknown option '--lable'"),
@@ -75,6 +78,25 @@ def test_arguments_after_the_program_belong_to_it(start, tmp_path, form):
 def test_a_bad_command_line_is_explained(capfd, line, text):
     assert main(line.split()) == 2
     assert text in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("options", ["-np 2 -OO -X utf8 -Werror -m", "--np=2 -Xutf8 -W error -OOm"])
+def test_pythons_options_are_passed_on(start, tmp_path, options):
+    code = "import sys; print(sys.flags.optimize, sys._xoptions, sys.warnoptions, sys.argv[1:])"
+    (tmp_path / "show.py").write_text(code)
+    job = start("-m", "ucomm.run", *options.split(), "show", "-B", cwd=tmp_path)
+    assert job.succeed() == "2 {'utf8': True} ['error'] ['-B']\n" * 2
+
+
+def test_ranks_may_be_executables_but_a_python_script_gets_this_python(start, tmp_path):
+    code = "import ucomm; print(ucomm.world().size)"
+    (tmp_path / "wrapper").write_text(f'#!/bin/sh\n"{sys.executable}" -c "$1"\n')
+    (tmp_path / "tool").write_text(f"#!/absent/python\n{code}")
+    (tmp_path / "echo").mkdir()
+    for name in ("wrapper", "tool"):
+        (tmp_path / name).chmod(0o755)
+    for program in ([sys.executable, "-c", code], ["./wrapper", code], ["tool"], ["echo", "2"]):
+        assert start("-m", "ucomm.run", "-n", 2, *program, cwd=tmp_path).succeed() == "2\n2\n"
 
 
 def test_help_lists_the_options(capfd):

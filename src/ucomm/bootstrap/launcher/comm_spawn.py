@@ -10,7 +10,7 @@ from ucomm._util import processes
 from ucomm._util.interpreter import helper_command
 from ucomm.bootstrap.launcher.cpu_binding import usable_cpus
 from ucomm.bootstrap.launcher.job import Launcher
-from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
+from ucomm.bootstrap.launcher.job_spec import AppContext, Binding, JobSpec
 from ucomm.bootstrap.launcher.output import print_error
 from ucomm.errors import ConfigError
 
@@ -64,7 +64,7 @@ def main() -> None:
     with suppress(OSError):
         os.sched_setaffinity(0, cpus)
     programs = [AppContext(**fields) for fields in programs]
-    spec = JobSpec(programs, variables=shared, bind="none", keep_going=keep_going)
+    spec = JobSpec(programs, variables=shared, bind=Binding("none"), keep_going=keep_going)
     status, message = Launcher(spec).run()
     if message and not message.startswith("job ended by"):
         print_error(f"ucomm: in the spawned job of {programs[0].command[0]}, {message}")

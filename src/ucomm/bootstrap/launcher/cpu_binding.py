@@ -5,9 +5,18 @@ import os
 
 from ucomm._util import env_vars
 from ucomm._util.processes import read_if_possible
+from ucomm.bootstrap.launcher.job_spec import Binding
 
 BIND_POLICIES = ("auto", "core", "none")
 RESERVATION_PREFIX = "ucomm/cpu/"
+UNITS = ("hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "package", "node")
+_CPU_FOLDER = "/sys/devices/system/cpu/cpu"
+_UNIT_FILES = {  # in a CPU's folder; the CPUs of one unit have the same text there
+    "l1cache": "cache/index0/shared_cpu_list",
+    "l2cache": "cache/index2/shared_cpu_list",
+    "l3cache": "cache/index3/shared_cpu_list",
+    "package": "topology/physical_package_id",
+}
 
 Core = list[int]  # the CPU numbers of one physical core's hardware threads
 
@@ -16,10 +25,52 @@ def allowed_cores() -> list[Core]:
     """The physical cores that this process may run on, package by package."""
     packages: dict[str, dict[str, Core]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        topology = f"/sys/devices/system/cpu/cpu{cpu}/topology"
+        topology = f"{_CPU_FOLDER}{cpu}/topology"
         package = packages.setdefault(_read(f"{topology}/physical_package_id"), {})
         package.setdefault(_read(f"{topology}/thread_siblings_list") or str(cpu), []).append(cpu)
     return [core for package in packages.values() for core in package.values()]
+
+
+def chosen_cores(indices: list[int] | None) -> list[Core]:
+    """The allowed cores with these indices, or all. Raises ValueError."""
+    cores = allowed_cores()
+    if indices and max(indices) >= len(cores):
+        raise ValueError(f"there is no core {max(indices)}, only 0 to {len(cores) - 1}")
+    return [cores[index] for index in indices] if indices else cores
+
+
+def group_cpus(cores: list[Core], unit: str) -> list[list[int]]:
+    """The CPUs of the cores, grouped by one of `UNITS`."""
+    groups: dict[object, list[int]] = {}
+    for core in cores:
+        for cpu in core:
+            key: object = {"hwthread": cpu, "core": core[0]}.get(unit)
+            if unit in _UNIT_FILES:
+                key = _read(f"{_CPU_FOLDER}{cpu}/{_UNIT_FILES[unit]}")
+            elif unit == "numa":
+                key = next((n for n in os.listdir(f"{_CPU_FOLDER}{cpu}") if n[:4] == "node"), "")
+            groups.setdefault(key, []).append(cpu)
+    return list(groups.values())
+
+
+def assign_units(cores: list[Core], size: int, binding: Binding) -> list[list[int]]:
+    """Return each rank's CPUs, for a binding with a unit. Raises ValueError.
+
+    Ranks share units if those run out.
+    """
+    units, homes = group_cpus(cores, binding.unit), group_cpus(cores, binding.within)
+    counts = [0] * len(homes)
+    for rank in range(size):
+        counts[rank // (binding.per_unit or 1) % len(homes)] += 1
+    cpu_sets = []
+    for home, count in zip(homes, counts, strict=True):
+        near = [unit for unit in units if not set(home).isdisjoint(unit)]
+        if count and binding.width > len(near):
+            raise ValueError(f"each wants {binding.width} of {len(near)} units ({binding.unit})")
+        for turn in range(count):
+            taken = range(turn * binding.width, (turn + 1) * binding.width)
+            cpu_sets.append([cpu for index in taken for cpu in near[index % len(near)]])
+    return cpu_sets
 
 
 def usable_cpus() -> set[int]:
@@ -73,18 +124,30 @@ class CpuBinding:
     the policy "auto", so that two jobs do not pile up on the same cores.
     """
 
-    def __init__(self, size: int, policy: str) -> None:
-        cores = allowed_cores()
+    def __init__(self, size: int, binding: Binding) -> None:
+        cores = chosen_cores(binding.cores)
         cpus = sorted(cpu for core in cores for cpu in core)
         self.threads = threads_per_rank(cores, size, read_quota())
-        wanted = policy == "core" or (policy == "auto" and 1 < size <= len(cpus))
+        self._reports = binding.report
+        is_forced = binding.policy == "core" or bool(binding.unit)
+        wanted = is_forced or (binding.policy == "auto" and 1 < size <= len(cpus))
         self._reservations = _reserve(cpus) if wanted else []
-        self._cpu_sets = divide(cores, size) if self._reservations or policy == "core" else None
+        self._cpu_sets = [cpus] * size if binding.cores else None
+        if binding.unit:
+            self._cpu_sets = assign_units(cores, size, binding)
+            own = [core for core in cores if not set(core).isdisjoint(self._cpu_sets[0])]
+            self.threads = min(self.threads, len(own))
+        elif self._reservations or is_forced:
+            self._cpu_sets = divide(cores, size)
 
     def bind(self, rank: int) -> None:
         """Bind the calling process to a local rank's CPUs, if this job binds its ranks."""
         if self._cpu_sets is not None:
             os.sched_setaffinity(0, self._cpu_sets[rank])
+        if self._reports:
+            state = "bound to" if self._cpu_sets else "not bound, on"
+            cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+            os.write(2, f"[{os.uname().nodename}] local rank {rank} {state} CPUs {cpus}\n".encode())
 
 
 def _reserve(cpus: list[int]) -> list[_socket.socket]:

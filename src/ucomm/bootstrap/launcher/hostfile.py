@@ -1,6 +1,7 @@
-"""Parses host lists and hostfiles in Open MPI's and MPICH's formats, and maps ranks to hosts."""
+"""Parses host lists and hostfiles of MPIs and batch systems, and maps ranks to hosts."""
 
 import ipaddress
+import itertools
 import json
 import math
 import os
@@ -13,10 +14,15 @@ from ucomm.bootstrap.wireup.interfaces import list_interfaces
 from ucomm.errors import ConfigError
 
 _MAX_BYTES = 16 << 20
+_MAX_HOSTS = 1 << 20
 _QUOTED_CHARACTERS = 100
 _FORMS = "write 'host', 'host:4' or 'host slots=4'"
 _USER = re.compile(r"\w[\w.@\\$-]*")
 _NAME = re.compile(r"\w[\w.-]*")
+_RANGES = re.compile(r"\[([\d,-]+)\]")  # as in Slurm's node[01-04,07]
+# A comma outside brackets, or a space before another host: a word that is no count or setting
+_SEPARATOR = re.compile(r",(?![^\[\],]*(?:,[\d-]*)*\])| (?![+-]?\d+(?:[ ,]|$)|[\w-]+=)")
+_SGE_COLUMNS = re.compile(r"(?<=\d) (?:\S+@\S+(?: \S+)?|\S+ (?:UNDEFINED|<NULL>))$")  # queue, CPUs
 _SETTINGS = {
     **dict.fromkeys(["slots", "slot", "count", "cpu", "cpus"], "slots"),
     **dict.fromkeys(["max_slots", "slots_max", "max_count", "max_cpu"], "max_slots"),
@@ -30,11 +36,11 @@ _UNSUPPORTED_SETTINGS = {
 
 
 def parse_hosts(text: str) -> list[Host]:
-    """Read a list such as ``a:4,b:4``. Raises ConfigError."""
-    hosts = []
-    for item in filter(str.strip, text.split(",")):
+    """Read a list such as ``a:4,b:4``, ``node[1-4]:2`` or ``a 4 b 4``. Raises ConfigError."""
+    hosts: list[Host] = []
+    for item in _split_entries(_tidy(text)):
         try:
-            hosts.append(_parse_host(item))
+            _add_hosts(hosts, item)
         except ValueError as error:
             raise ConfigError(f"bad host {_quote(item)}: {error}") from None
     if not hosts:
@@ -42,21 +48,29 @@ def parse_hosts(text: str) -> list[Host]:
     return hosts
 
 
-def read_hostfile(path: str) -> list[Host]:
-    """Read a file with a host on each line. Raises ConfigError."""
+def read_lines(path: str, kind: str) -> list[str]:
+    """The lines of a text file, which errors call a ``kind``. Raises ConfigError."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read hostfile {path!r}: {error.strerror}") from None
+        raise ConfigError(f"cannot read {kind} {path!r}: {error.strerror}") from None
     if len(data) > _MAX_BYTES:
-        raise ConfigError(f"hostfile {path!r} is larger than {_MAX_BYTES >> 20} MiB")
+        raise ConfigError(f"{kind} {path!r} is larger than {_MAX_BYTES >> 20} MiB")
     text = data.decode(json.detect_encoding(data), errors="replace")
-    hosts = []
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if entry := line.lstrip("\ufeff").partition("#")[0].strip():
+    return [line.lstrip("\ufeff") for line in re.split(r"\r\n?|\n", text)]
+
+
+def read_hostfile(path: str) -> list[Host]:
+    """Read a file with a host on each line. Raises ConfigError."""
+    hosts: list[Host] = []
+    for number, line in enumerate(read_lines(path, "hostfile"), 1):
+        if entry := _tidy(line.partition("#")[0]):
+            # Only Slurm's lists have several hosts on a line. "a,4" must not be read as two.
+            items = _split_entries(entry) if _RANGES.search(entry) else [entry]
             try:
-                hosts.append(_parse_host(entry))
+                for item in items:
+                    _add_hosts(hosts, _SGE_COLUMNS.sub("", item))
             except ValueError as error:
                 raise ConfigError(f"{path}, line {number}: {_quote(line)}: {error}") from None
     if not hosts:
@@ -116,9 +130,39 @@ def _as_ip(text: str) -> str | None:
         return None
 
 
+def _tidy(text: str) -> str:
+    return re.sub(r" ?= ?", "=", " ".join(text.split()))
+
+
+def _split_entries(text: str) -> list[str]:
+    return [entry.strip() for entry in _SEPARATOR.split(text) if entry.strip()]
+
+
+def _add_hosts(hosts: list[Host], entry: str) -> None:
+    """Add the hosts that an entry stands for, once its ranges are expanded. Raises ValueError."""
+    parts = _RANGES.split(entry)
+    choices = [expand_ranges(part) if i % 2 else [part] for i, part in enumerate(parts)]
+    if len(hosts) + math.prod(map(len, choices)) > _MAX_HOSTS:
+        raise ValueError(f"that makes more than {_MAX_HOSTS} hosts")
+    hosts += (_parse_host("".join(each)) for each in itertools.product(*choices))
+
+
+def expand_ranges(text: str) -> list[str]:
+    """The numbers in a list such as ``08-10,12``, with their leading zeros. Raises ValueError."""
+    numbers: list[str] = []
+    for item in text.split(","):
+        first, dash, last = item.partition("-")
+        low, high = parse_natural(first), parse_natural(last if dash else first)
+        if not 0 <= low <= high:
+            raise ValueError(f"{_quote(item)} is no number, or range such as 1-4")
+        if len(numbers) + high - low >= MAX_RANKS:
+            raise ValueError(f"{_quote(text)} has more than {MAX_RANKS} numbers")
+        numbers += (str(number).zfill(len(first)) for number in range(low, high + 1))
+    return numbers
+
+
 def _parse_host(entry: str) -> Host:
     """Parse one entry, such as ``user@host:4`` or ``host slots=4``. Raises ValueError."""
-    entry = re.sub(r" ?= ?", "=", " ".join(entry.split()))
     first, *words = entry.split()
     user, _, location = first.rpartition("@")
     name, fields = _split_name(location)
@@ -140,7 +184,7 @@ def _parse_host(entry: str) -> Host:
     max_slots = _count(given.get("max_slots", str(MAX_RANKS)))
     if slots > max_slots:
         raise ValueError("slots is above max_slots")
-    return Host(name, slots, max_slots)
+    return Host(name, slots, max_slots, is_counted="slots" in given or "max_slots" in given)
 
 
 def _split_name(location: str) -> tuple[str, list[str]]:
@@ -153,7 +197,7 @@ def _split_name(location: str) -> tuple[str, list[str]]:
     elif "::" in location or location.count(":") > 6:
         raise ValueError("an IPv6 address with a count is written '[address]:4'")
     name, *fields = location.split(":")
-    if not _NAME.fullmatch(name) or len(name) > 253:
+    if not _NAME.fullmatch(name) or len(name) > 253 or name.isdigit():
         raise ValueError(f"{_quote(name)} is no host name or address; {_FORMS}")
     return name, fields
 

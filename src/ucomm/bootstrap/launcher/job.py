@@ -26,8 +26,9 @@ from ucomm.bootstrap.launcher.supervisor_process import (
     cannot_start,
     prepare_to_supervise,
 )
-from ucomm.errors import Error
+from ucomm.errors import ConfigError, Error
 
+_TIMED_OUT = 124  # the exit status of timeout(1)
 _DRAIN_SECONDS = 3.0  # after a signal's grace period, how long blocked output may keep us
 
 
@@ -44,6 +45,7 @@ class Launcher:
         self._host_of: dict[int, str] = {}
         self._supervisor: ForkedSupervisor | None = None
         self._signal: int | None = None
+        self._timed_out = False
 
     def run(self) -> tuple[int, str]:
         """Run the job to its end; return an exit status and what to tell the user, if anything."""
@@ -61,10 +63,12 @@ class Launcher:
         prepare_to_supervise(len(ranks))
         gc.freeze()  # so that neither process, nor the exit, scans what has been imported
         try:
-            forwarder = OutputForwarder(ranks, self._spec.size, label=self._spec.label)
+            forwarder = OutputForwarder(ranks, self._spec.size, self._spec.output)
             self._supervisor = ForkedSupervisor(
                 lambda launcher: self._supervise(launcher, forwarder.write_ends), len(ranks)
             )
+        except ConfigError as error:
+            return 2, str(error)
         except OSError as error:
             return 1, cannot_start(len(ranks), error)
         forwarder.close_write_ends()
@@ -76,6 +80,8 @@ class Launcher:
             self._signal_supervisor(signal.SIGTERM)
             forwarder.copy_until(report, or_error=False)
         self.exits, problem = self._supervisor.collect()
+        if self._spec.timeout and self._signal is None:
+            signal.alarm(0)
         forwarder.finish()
         if self._signal is not None:
             # Python drops its handlers as it exits, so a repeat would change our exit status.
@@ -144,14 +150,22 @@ class Launcher:
             signal.signal(signal.SIGTSTP, self._on_suspend_signal)
         for notice in processes.CHECKPOINT_SIGNALS:
             signal.signal(notice, lambda number, _: self._signal_supervisor(number))
+        if self._spec.timeout:
+            signal.signal(signal.SIGALRM, self._on_timeout)
+            signal.alarm(self._spec.timeout)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, WATCHED_SIGNALS)
+
+    def _on_timeout(self, number: int, frame: object) -> None:
+        self._timed_out = True
+        self._on_termination_signal(signal.SIGTERM, frame)
 
     def _on_termination_signal(self, number: int, frame: object) -> None:
         """Pass the signal on, and set a timer that ends the launcher if its output blocks."""
         self._signal_supervisor(number)
         if self._signal is None:
             self._signal = number
-            signal.signal(signal.SIGALRM, lambda *_: os._exit(128 + number))
+            status = _TIMED_OUT if self._timed_out else 128 + number
+            signal.signal(signal.SIGALRM, lambda *_: os._exit(status))
             signal.setitimer(signal.ITIMER_REAL, self._spec.grace + _DRAIN_SECONDS)
 
     def _on_suspend_signal(self, number: int, frame: object) -> None:
@@ -168,6 +182,8 @@ class Launcher:
 
     def _final_status(self, forwarder: OutputForwarder, problem: str) -> tuple[int, str]:
         """Return the launcher's exit status and message, once the ranks have ended."""
+        if self._timed_out:
+            return _TIMED_OUT, f"the job has reached its time limit of {self._spec.timeout} s"
         if self._signal is not None:
             return ended_by(self._signal)
         if problem:

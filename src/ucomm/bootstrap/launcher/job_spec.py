@@ -4,6 +4,8 @@ To run one: ``Launcher(JobSpec([AppContext(command, 4)])).run()``. These are pla
 importing dataclasses or typing would delay every job.
 """
 
+from ucomm.bootstrap.launcher.output import OutputStyle
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ucomm.profiling.report.collector import Collector
@@ -34,10 +36,41 @@ class AppContext:
 class Host:
     """A host with room for ``slots`` consecutive ranks, or ``max_slots`` if oversubscribed."""
 
-    def __init__(self, name: str, slots: int = 1, max_slots: int = MAX_RANKS) -> None:
+    def __init__(
+        self, name: str, slots: int = 1, max_slots: int = MAX_RANKS, *, is_counted: bool = True
+    ) -> None:
         self.name = name  # as ssh takes it, so perhaps with "user@"
         self.slots = slots
         self.max_slots = max_slots
+        self.is_counted = is_counted  # false if it was listed by its name alone
+
+
+class Binding:
+    """How the ranks of a host are bound to CPUs.
+
+    ``policy`` is that of ``--bind``. With a ``unit``, such as "core" or "package", each rank gets
+    ``width`` of those instead. The ranks are then divided evenly among the units ``within``, or
+    fill them with ``per_unit`` each. ``cores`` are the indices of the only cores to use.
+    """
+
+    def __init__(
+        self,
+        policy: str = "auto",
+        *,
+        unit: str = "",
+        width: int = 1,
+        within: str = "node",
+        per_unit: int = 0,
+        cores: list[int] | None = None,
+        report: bool = False,
+    ) -> None:
+        self.policy = policy
+        self.unit = unit
+        self.width = width
+        self.within = within
+        self.per_unit = per_unit
+        self.cores = cores
+        self.report = report  # whether each rank's CPUs are written to its stderr
 
 
 class JobSpec:
@@ -50,6 +83,8 @@ class JobSpec:
     ``gpus`` are this host's devices, as CUDA names them. With ``gpu_request`` instead, which is
     "all" or numbers such as "0,2", each host finds its own. ``ssh`` is the command line that logs
     in to other hosts, ``python`` runs ucomm there, and ``store`` is where the store listens.
+    With ``exports_all``, those hosts get each variable of the launcher that their login lacks.
+    The job is ended after ``timeout`` seconds, unless that is 0.
     """
 
     def __init__(
@@ -58,8 +93,10 @@ class JobSpec:
         *,
         hosts: list[Host] | None = None,
         variables: dict[str, str] | None = None,
-        label: bool = False,
-        bind: str = "auto",
+        exports_all: bool = False,
+        output: OutputStyle | None = None,
+        bind: Binding | None = None,
+        timeout: int = 0,
         grace: float = DEFAULT_GRACE_SECONDS,
         gpus: list[str] | None = None,
         gpu_request: str = "",
@@ -71,8 +108,10 @@ class JobSpec:
         self.programs = programs
         self.hosts = hosts or []
         self.variables = variables or {}
-        self.label = label
-        self.bind = bind
+        self.exports_all = exports_all
+        self.output = output or OutputStyle()
+        self.bind = bind or Binding()
+        self.timeout = timeout
         self.grace = grace
         self.gpus = gpus or []
         self.gpu_request = gpu_request

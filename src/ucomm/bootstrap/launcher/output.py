@@ -7,7 +7,9 @@ a short wait, and then other ranks' lines queue until it ends. It is broken only
 import os
 import select
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+from ucomm.errors import ConfigError
 
 TRACEBACK_HEADER = b"Traceback (most recent call last):\n"
 
@@ -18,8 +20,30 @@ _HOLD_BYTES = 16 << 20
 _READ_BYTES = 1 << 16
 
 
+class OutputStyle:
+    """Where the ranks' output goes, and what its lines start with. ``stream`` is 1 or 2.
+
+    This one leaves the streams where they are. With ``label``, each line starts with its rank.
+    """
+
+    merges = False  # whether the ranks' stderr goes to their stdout
+    tells_streams_apart = False  # whether the two need their own pipes even to one destination
+    copies = False  # whether what goes to a file is shown as well
+
+    def __init__(self, *, label: bool = False) -> None:
+        self._label = label
+
+    def prefix(self, rank: int, size: int, stream: int) -> bytes:
+        """What a line starts with, if it is written now."""
+        return f"[{rank:{len(str(size - 1))}}] ".encode() if self._label else b""
+
+    def path(self, rank: int, stream: int) -> str:
+        """The file that a stream goes to; empty for the launcher's own stream."""
+        return ""
+
+
 class Sink:
-    """The launcher's own stdout or stderr, which the ranks' streams share."""
+    """The launcher's own stdout or stderr, or a file, which the ranks' streams share."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
@@ -63,13 +87,15 @@ def print_error(message: str) -> None:
 class RankStream:
     """Buffers one rank's stdout or stderr, and decides when to write it to the sink."""
 
-    def __init__(self, rank: int, sink: Sink, label: bytes, *, carries_errors: bool) -> None:
+    def __init__(
+        self, rank: int, sink: Sink, prefix: Callable[[], bytes], *, carries_errors: bool
+    ) -> None:
         self.rank = rank
         self.sink = sink
         self.carries_errors = carries_errors
         self.tail = b""  # the latest error output, from which a failure is explained
         self.ended = False
-        self._label = label
+        self._prefix = prefix
         self._pending = bytearray()
         self._complete_bytes = 0  # how much of _pending is complete lines
         self._in_traceback = False
@@ -119,41 +145,43 @@ class RankStream:
         del self._pending[:count]
         self._complete_bytes, self._in_traceback = 0, False
         self._waiting_since = self.sink.now()
-        if self._label:
-            data = data[:-1].replace(b"\n", b"\n" + self._label) + data[-1:]
+        if prefix := self._prefix():
+            data = data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
         if self.sink.writer is not self:
             self.sink.break_line()
             self.sink.line_began = self.sink.now()
-            data = self._label + data
+            data = prefix + data
         self.sink.write(data)
         self.sink.writer = None if data.endswith(b"\n") else self
 
 
 class OutputForwarder:
-    """Owns the pipes from the ranks, and copies them to this process's stdout and stderr.
+    """Owns the pipes from the ranks, and copies them to where their `OutputStyle` says.
 
     ``write_ends`` has each rank's stdout and stderr descriptors.
     """
 
-    def __init__(self, ranks: Iterable[int], size: int, *, label: bool) -> None:
+    def __init__(self, ranks: Iterable[int], size: int, style: OutputStyle) -> None:
         self.stdout = Sink(1)
-        # With one destination a rank gets one pipe, which keeps its output and errors in order.
         self.stderr = self.stdout if os.path.sameopenfile(1, 2) else Sink(2)
         self.write_ends: list[tuple[int, int]] = []
-        self._streams: dict[int, RankStream] = {}
+        self._size, self._style = size, style
+        self._files: dict[str, Sink] = {}
+        self._streams: dict[int, list[RankStream]] = {}  # each pipe has one for each destination
         self._waiting: dict[RankStream, None] = {}  # those with something to write, in turn
         self._poll = select.poll()
+        # With one destination a rank gets one pipe, which keeps its output and errors in order.
+        shared = style.merges or (self.stderr is self.stdout and not style.tells_streams_apart)
         for rank in ranks:
-            prefix = f"[{rank:{len(str(size - 1))}}] ".encode() if label else b""
-            output = self._open_pipe(rank, self.stdout, prefix)
-            shared = self.stderr is self.stdout
-            errors = output if shared else self._open_pipe(rank, self.stderr, prefix)
+            output = self._open_pipe(rank, 1, carries_errors=shared)
+            errors = output if shared else self._open_pipe(rank, 2, carries_errors=True)
             self.write_ends.append((output, errors))
 
     @property
     def error(self) -> OSError | None:
         """Why output is being dropped, if it is."""
-        return self.stdout.error or self.stderr.error
+        sinks = self.stdout, self.stderr, *self._files.values()
+        return next((sink.error for sink in sinks if sink.error), None)
 
     def close_write_ends(self) -> None:
         for descriptor in {end for ends in self.write_ends for end in ends}:
@@ -175,8 +203,8 @@ class OutputForwarder:
 
     def finish(self) -> None:
         """Copy what is left in the pipes, without waiting for more."""
-        for source, stream in self._streams.items():
-            while not stream.ended:
+        for source, streams in self._streams.items():
+            while not streams[0].ended:
                 self._read(source)
             os.close(source)
         while self._waiting:
@@ -184,14 +212,33 @@ class OutputForwarder:
 
     def error_tails(self) -> dict[int, bytes]:
         """The end of each rank's error output."""
-        return {each.rank: each.tail for each in self._streams.values() if each.carries_errors}
+        return {each.rank: each.tail for each, *_ in self._streams.values() if each.carries_errors}
 
-    def _open_pipe(self, rank: int, sink: Sink, label: bytes) -> int:
+    def _open_pipe(self, rank: int, stream: int, *, carries_errors: bool) -> int:
+        def prefix() -> bytes:
+            return self._style.prefix(rank, self._size, stream)
+
+        sinks = [self._open_file(path)] if (path := self._style.path(rank, stream)) else []
+        if not sinks or self._style.copies:
+            sinks.append(self.stdout if stream == 1 else self.stderr)
         source, write_end = os.pipe()
         os.set_blocking(source, False)
-        self._streams[source] = RankStream(rank, sink, label, carries_errors=sink is self.stderr)
+        self._streams[source] = [
+            RankStream(rank, sink, prefix, carries_errors=carries_errors) for sink in sinks
+        ]
         self._poll.register(source, select.POLLIN)
         return write_end
+
+    def _open_file(self, path: str) -> Sink:
+        path = os.path.abspath(path)
+        if path not in self._files:
+            try:
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+                self._files[path] = Sink(os.open(path, flags, 0o666))
+            except OSError as error:
+                raise ConfigError(f"cannot write output to {path!r}: {error.strerror}") from None
+        return self._files[path]
 
     def _read(self, source: int) -> None:
         try:
@@ -200,8 +247,9 @@ class OutputForwarder:
             data = b""
         if not data:
             self._poll.unregister(source)
-        self._streams[source].feed(data)
-        self._waiting[self._streams[source]] = None
+        for stream in self._streams[source]:
+            stream.feed(data)
+            self._waiting[stream] = None
 
     def _flush_due(self) -> float | None:
         """Write all that is due; return the seconds until more will be."""

@@ -20,7 +20,7 @@ from typing import Any
 from ucomm._util import processes
 from ucomm._util.timeouts import MAX_SETTING_SECONDS
 from ucomm.bootstrap.launcher import gpu_binding
-from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
+from ucomm.bootstrap.launcher.job_spec import AppContext, Binding, JobSpec
 from ucomm.bootstrap.launcher.mux import INPUT, Multiplexer, PollEntry, output_streams, poll_once
 from ucomm.bootstrap.launcher.supervisor import WATCHED_SIGNALS, Exit, NodeRanks, Supervisor
 from ucomm.bootstrap.launcher.supervisor_process import (
@@ -133,12 +133,12 @@ def _prepare(request: dict[str, Any]) -> tuple[JobSpec, NodeRanks]:
 
     These can fail, so every host does them before any host starts its ranks.
     """
-    os.environ.update(request["variables"])
+    os.environ.update({**request["defaults"], **os.environ, **request["variables"]})
     programs = [AppContext(**fields) for fields in request["programs"]]
     for program in programs:
         if program.command[0] == request["python"]:
             program.command[0] = sys.executable
-    spec = JobSpec(programs, **request["settings"])
+    spec = JobSpec(programs, bind=Binding(**request["bind"]), **request["settings"])
     own = {programs[spec.program_index(rank)].directory for rank in request["ranks"]}
     for directory in [*filter(None, own), request["directory"]]:
         try:

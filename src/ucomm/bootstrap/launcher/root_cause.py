@@ -7,7 +7,10 @@ from ucomm._util.format import name_ranks
 from ucomm.bootstrap.launcher.output import TRACEBACK_HEADER
 from ucomm.bootstrap.launcher.supervisor import Exit
 
-_SECONDARY_FAILURE = re.compile(rb"RankFailedError|has aborted the job")
+_SECONDARY_FAILURE = re.compile(
+    rb"RankFailedError|has aborted the job|gloo/transport/.*Connection (?:closed|reset) by peer"
+)
+_TORCH_PREFIX = re.compile(rb"\[rank\d+\]: \Z")  # PyTorch starts each line of a traceback with it
 _MESSAGE_LINES = 8
 _MESSAGE_CHARACTERS = 200
 
@@ -74,9 +77,13 @@ def _raised_but_was_killed(
 
 def _final_exception(tail: bytes) -> str:
     """The exception's own line, if the output ends with a traceback."""
-    _, header, traceback = tail.rpartition(TRACEBACK_HEADER)
-    lines = [line for line in traceback.splitlines() if line and not line.startswith(b" ")]
-    if not header or not 0 < len(lines) <= _MESSAGE_LINES:
+    before, header, traceback = tail.rpartition(TRACEBACK_HEADER)
+    lines = traceback.splitlines()
+    if prefix := _TORCH_PREFIX.search(before):
+        lines = [line.removeprefix(prefix[0]) for line in lines if line.startswith(prefix[0])]
+    lines = [line for line in lines if line and not line.startswith(b" ")]
+    # Much output after a traceback means that the program went on. PyTorch marks only fatal ones.
+    if not (header and lines) or (len(lines) > _MESSAGE_LINES and not prefix):
         return ""
     text = lines[0].decode(errors="replace")
     return text if len(text) <= _MESSAGE_CHARACTERS else f"{text[:_MESSAGE_CHARACTERS]}..."

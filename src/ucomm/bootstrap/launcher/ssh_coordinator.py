@@ -36,7 +36,12 @@ _START_SECONDS = 180.0  # for a login, and for a driver to list its GPUs
 _DISCONNECT_SECONDS = 2.0
 _FORWARDED_NAMES = ("PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 _FORWARDED_PREFIXES = ("UCOMM_", "UCX_", "PYTHON", "OMP_")
-_NEVER_FORWARDED = (env_vars.HOST, env_vars.SSH)
+_NEVER_FORWARDED = (  # they describe this host, or the login to it
+    env_vars.HOST,
+    env_vars.SSH,
+    *("DISPLAY", "HOST", "HOSTNAME", "SLURMD_NODENAME"),
+    *("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
+)
 
 
 class SshCoordinator:
@@ -119,18 +124,20 @@ class SshCoordinator:
 
     def _launch_request(self, *, merged: bool) -> dict[str, Any]:
         """The part of the launch request that is the same for all hosts."""
+        own = {name: value for name, value in os.environ.items() if name not in _NEVER_FORWARDED}
         forwarded = {
             name: value
-            for name, value in os.environ.items()
-            if (name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES))
-            and name not in _NEVER_FORWARDED
+            for name, value in own.items()
+            if name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES)
         }
         forwarded |= self._spec.variables
-        settings = ("variables", "bind", "grace", "gpu_request", "keep_going")
+        settings = ("variables", "grace", "gpu_request", "keep_going")
         return {
             "programs": [vars(program) for program in self._spec.programs],
             "settings": {name: getattr(self._spec, name) for name in settings},
+            "bind": vars(self._spec.bind),
             "variables": forwarded,
+            "defaults": own if self._spec.exports_all else {},
             "directory": _working_directory(),
             "python": sys.executable,
             "merged": merged,
