@@ -133,6 +133,7 @@ def test_a_refused_option_starts_nothing(mpiexec):
         "--output xml": "'xml' in --output",
         "-prepend-pattern %t": "%t",
         "-outfile-pattern /dev/null/x": "cannot write output to '/dev/null/x'",
+        "--output file=a,dir=b": "two destinations",
         "--timeout soon": "whole seconds",
         "--bind-to user:0": "'user' in --bind-to",
         "-host mock -launcher slurm": "-launcher slurm",

@@ -116,6 +116,13 @@ def test_a_batch_jobs_allocation_is_the_default(monkeypatch, tmp_path, variables
     assert [*map(layout, lines)] == ["aab", "aa", "ab", "aba", "aab", "b", "...."]
 
 
+def test_slurms_only_node_is_this_host_under_any_name(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "alias")
+    monkeypatch.setenv("SLURMD_NODENAME", "alias")
+    monkeypatch.setenv("SLURM_TASKS_PER_NODE", "3")
+    assert layout("") == "..."
+
+
 def test_slurms_ranges_and_counts_are_expanded_and_checked(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NODELIST", "cn[09-10],gpu[1,3]")
     monkeypatch.setenv("SLURM_TASKS_PER_NODE", "4(x3),2")
@@ -144,6 +151,8 @@ def test_slurms_ranges_and_counts_are_expanded_and_checked(monkeypatch):
         ("--mca rmaps seq", "--mca rmaps"),
         ("--rankfile x", "no option '--rankfile'"),
         ("--oversubscribe=0", "takes no value"),
+        ("-N 1 x : -N 2", "a different -map-by for each program"),
+        ("-envnone x :", "for one program"),
         ("-rmk cobalt", "'cobalt' in -rmk"),
         ("-configfile programs x", "belong in that file"),
     ],

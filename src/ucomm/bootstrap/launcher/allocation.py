@@ -38,6 +38,8 @@ def _with_slurm_slots(hosts: list[Host]) -> list[Host]:
 
     Within a step of srun, the tasks are those of the step, which may have fewer nodes.
     """
+    if [host.name for host in hosts] == [os.environ.get("SLURMD_NODENAME")]:
+        hosts = [Host(os.uname().nodename)]  # Slurm's name for this host may be another
     problem = ""
     for name in filter(os.environ.get, _SLURM_COUNTS):
         counts = _slurm_counts(name)

@@ -72,10 +72,11 @@ def _run(sections: list[Section], job: Settings) -> tuple[int, str]:
     policy = Policy(job)
     placement = Placement(sections, job, policy)
     host_of = placement.host_of
+    hosts = [Host(name, len(list(ranks))) for name, ranks in itertools.groupby(host_of)]
     shared = _shared_variables(job)
     spec = JobSpec(
         [_program(*each, shared) for each in zip(sections, placement.sizes, strict=True)],
-        hosts=[Host(name, len(list(ranks))) for name, ranks in itertools.groupby(host_of)],
+        hosts=hosts if set(host_of) != {os.uname().nodename} else None,
         variables=shared,
         exports_all=job.last("passed", "*") == "*",
         output=MpiOutputStyle(job, host_of),

@@ -175,6 +175,8 @@ class Section(Settings):
                 self.add("spelling", "MPICH")
             elif spelling == "H" or word.startswith("--"):
                 self.add("spelling", "Open MPI")
+        if setting == "passed" and spelling.startswith("env"):
+            self.add("own passed", pattern.format(*values))
         if setting != "mca":
             self.add(setting, pattern.format(*values))
         elif values[0] in _PARAMETERS:
@@ -197,6 +199,7 @@ def parse(arguments: list[str]) -> tuple[list[Section], Settings]:
         for setting, values in given.values.items():
             for section in sections if setting in ("size", "directory", "path") else sections[:1]:
                 section.values[setting] = values + section.all(setting)
+    _check_alike(sections)
     job = Settings()
     for name, (setting, pattern) in _VARIABLES.items():
         if os.environ.get(name):
@@ -205,6 +208,16 @@ def parse(arguments: list[str]) -> tuple[list[Section], Settings]:
         for setting, values in section.values.items():
             job.values[setting] = job.all(setting) + values
     return sections, job
+
+
+def _check_alike(sections: list[Section]) -> None:
+    """Refuse programs that differ in what ucomm can set only for a whole job."""
+    for setting in ("map-by", "rank-by", "bind-to", "ppn"):
+        given = {tuple(v for v in each.all(setting) if not v.startswith(":")) for each in sections}
+        if len(given - {()}) > 1:
+            raise refusal(f"a different -{setting} for each program", "give one for the job")
+    if len({tuple(each.all("own passed")) for each in sections}) > 1:
+        raise refusal("-envall, -envnone or -envlist for one program", "use their -genv forms")
 
 
 def _split(words: list[str]) -> list[Section]:

@@ -37,6 +37,9 @@ class MpiOutputStyle(OutputStyle):
         self._chosen = {word: value for word, value in self._chosen.items() if value}
         self._job_name = f"ucomm-{os.uname().nodename}-{os.getpid()}@1"
         self.merges = "merge-stderr-to-stdout" in self._chosen
+        files = self._chosen.keys() & {"directory", "filename"}
+        if len(files) + any(self._patterns.values()) > 1 or (self.merges and self._patterns[2]):
+            raise refusal("two destinations for one stream", "give one option for its file")
         self.tells_streams_apart = bool(self._chosen) or any(self._patterns.values())
         for pattern in (self._prefix, *self._patterns.values()):
             self._expand(pattern, 0)  # so that a bad one starts no rank

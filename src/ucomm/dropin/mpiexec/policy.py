@@ -34,6 +34,8 @@ class Policy:
 
     def count_units(self, unit: str) -> int:
         """How many of a unit a host has. As in Open MPI, all hosts are taken to be like this."""
+        if unit == "node":
+            return 1
         try:
             return len(group_cpus(chosen_cores(self.cores), unit))
         except ValueError as error:
