@@ -23,7 +23,7 @@ _LAYERS = """
     runtime.p2p runtime runtime.dpm runtime.rma
     comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma profiling MPI _interop
     . integrations integrations.jax integrations.pytest integrations.torch
-    info dropin dropin.site dropin.mpiexec commands
+    info dropin dropin.site dropin.site.without-flag dropin.mpiexec commands
 """
 LAYERS = _LAYERS.split()
 EXCEPTIONS = {

@@ -68,7 +68,7 @@ def test_only_the_interfaces_that_the_user_has_chosen_are_offered(mocked, interf
 
 
 def test_the_store_of_dask_or_pytorch_keeps_to_ucxs_devices(mocked):
-    mocked.setattr(interfaces, "_own_ip_towards", lambda _: "192.0.2.5")
+    mocked.setattr(interfaces, "own_ip_towards", lambda _: "192.0.2.5")
     assert rendezvous.locate("192.0.2.6")[1] == "192.0.2.5"
     mocked.setenv("UCX_NET_DEVICES", "ib0")
     assert rendezvous.locate("192.0.2.6")[1] == "198.51.100.5"

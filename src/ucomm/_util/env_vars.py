@@ -1,5 +1,7 @@
 """The names of the environment variables that give a process its rank and its settings."""
 
+import os
+
 STORE = "UCOMM_STORE"
 RANK = "UCOMM_RANK"
 SIZE = "UCOMM_SIZE"
@@ -14,6 +16,13 @@ OWNER = "UCOMM_OWNER"
 
 # The address of the launcher's own store, which rank 0 therefore need not start.
 LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
+
+# The variables that the launcher has set in torchrun's and mpiexec's place, as NAME=VALUE words.
+# It has no UCOMM_ prefix, so that it stays with them when a program removes ucomm's variables.
+LAUNCHED = "LAUNCHED_BY_UCOMM"
+
+# Set under --mpi4py: the Python that dropin/bin/mpiexec runs the launcher with.
+MPIEXEC_PYTHON = "UCOMM_MPIEXEC_PYTHON"
 
 # Seconds until a silent host is taken for dead, and until a wait is logged.
 FAILURE_TIMEOUT = "UCOMM_FAILURE_TIMEOUT"
@@ -74,3 +83,9 @@ FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 def owner_value(store: str, rank: int, pid: int | str) -> str:
     """The value of OWNER that assigns a rank of the job at ``store`` to process ``pid``."""
     return f"{store}/{rank}/{pid}"
+
+
+def launched_with() -> dict[str, str]:
+    """The variables that LAUNCHED lists, with the values that the launcher gave them."""
+    words = (word.partition("=") for word in os.environ.get(LAUNCHED, "").split())
+    return {name: value for name, _, value in words}

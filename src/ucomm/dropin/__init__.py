@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 
-PYTHON = "UCOMM_MPIEXEC_PYTHON"  # which bin/mpiexec runs the launcher with
+from ucomm._util import env_vars
 
 
 def variables(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -17,7 +17,7 @@ def variables(inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     return {
         "PYTHONPATH": _first(os.path.join(here, "site"), inherited.get("PYTHONPATH", "")),
         "PATH": _first(os.path.join(here, "bin"), inherited.get("PATH", os.defpath)),
-        PYTHON: sys.executable,
+        env_vars.MPIEXEC_PYTHON: sys.executable,
     }
 
 

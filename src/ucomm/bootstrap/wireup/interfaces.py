@@ -99,7 +99,7 @@ def choose(own_ip: str, remote_ip: str) -> Interface | None:
             f"{os.uname().nodename}, which has {present}"
         )
     if is_loopback(own_ip):
-        own_ip = _own_ip_towards(remote_ip)
+        own_ip = own_ip_towards(remote_ip)
     found = for_connection(own_ip, remote_ip) if own_ip else None
     return None if found is None or found.name == "lo" else found
 
@@ -136,7 +136,7 @@ def _matches(interface: Interface, item: str) -> bool:
         return fnmatch.fnmatchcase(interface.name, item)
 
 
-def _own_ip_towards(ip: str) -> str:
+def own_ip_towards(ip: str) -> str:
     """The source address that this host would use to reach ``ip``; empty if there is no route."""
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
     with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:

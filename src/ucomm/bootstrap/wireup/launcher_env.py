@@ -132,8 +132,15 @@ def _detect_all() -> Iterator[ExternalRankInfo]:
             found = ExternalRankInfo(
                 launcher, parse_natural(os.environ.get(launcher.rank, "")), size
             )
-            if not _is_inherited(found):
+            if not (_is_ucomms_own(found) or _is_inherited(found)):
                 yield found
+
+
+def _is_ucomms_own(found: ExternalRankInfo) -> bool:
+    """Whether ``ucomm.run`` has set these variables, in that launcher's place."""
+    ours, settings = env_vars.launched_with(), found.settings
+    names = {TORCHRUN.marker} if found.launcher == TORCHRUN else settings.keys() - set(_TORCH_JOB)
+    return all(ours.get(name) == settings[name] for name in names)
 
 
 def _is_inherited(found: ExternalRankInfo) -> bool:

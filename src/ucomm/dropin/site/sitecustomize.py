@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _ALLOWED = "UCOMM_ALLOW_MPI_IN"
+_OPEN_MPI: tuple[str, ...] = ("OMPI_",)
+_MPICH = ("PMI_", "MPI_LOCAL")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "lib-dynload")
 
 
@@ -85,6 +87,27 @@ def _refuse_real_mpi() -> None:
     ExtensionFileLoader.create_module = checked  # type: ignore[assignment]
 
 
+def _keep_mpi_variables_from_children() -> None:
+    """Leave the launcher's MPI variables in `os.environ`, but let no child inherit them.
+
+    They describe the rank. To a real MPI or its mpiexec, they would describe a broken launcher.
+    """
+    words = (word.partition("=") for word in os.environ.get("LAUNCHED_BY_UCOMM", "").split())
+    is_rank = os.environ.get("UCOMM_OWNER", "").endswith(f"/{os.getpid()}")
+    # Under a real mpiexec that was handed ours, only the other MPI's names are stale.
+    if "PMI_FD" in os.environ or "PMIX_RANK" in os.environ:
+        stale = _OPEN_MPI if "PMI_FD" in os.environ else _MPICH
+        for name, _, value in words:
+            if name.startswith(stale) and os.environ.get(name) == value:
+                del os.environ[name]
+        return
+    for name, _, value in words:
+        if name.startswith(_OPEN_MPI + _MPICH):
+            if is_rank:  # which has lost them if it has called exec
+                os.environ.setdefault(name, value)
+            os.unsetenv(name)
+
+
 def _run_hidden_sitecustomize() -> None:
     """Run the ``sitecustomize`` that this one shadows, since Python runs only the first."""
     path = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
@@ -99,4 +122,5 @@ def _run_hidden_sitecustomize() -> None:
 sys.meta_path.insert(0, _Redirect())
 sys.meta_path.append(_StandIn())
 _refuse_real_mpi()
+_keep_mpi_variables_from_children()
 _run_hidden_sitecustomize()
