@@ -31,16 +31,10 @@ def register() -> None:
     if type(getattr(distributed.Backend, "_plugins", None)) is dict:
         distributed.Backend._plugins = _Plugins(distributed.Backend._plugins)
     distributed.register_rendezvous_handler("ucomm", _job_rendezvous)
-    from_variables = handlers["env"]
-
-    def env_rendezvous(url: str, **options: Any) -> Iterator[Any]:
-        # Without MASTER_ADDR, PyTorch's own way could only raise.
-        in_job = os.environ.get("UCOMM_STORE") and not os.environ.get("MASTER_ADDR")
-        results: Iterator[Any] = (_job_rendezvous if in_job else from_variables)(url, **options)
-        return results
-
     if "UCOMM_STORE" in os.environ:
-        handlers["env"] = env_rendezvous
+        from ucomm.bootstrap.wireup import torch_env
+
+        torch_env.prefer_job_store(handlers, _job_rendezvous)
 
 
 class _Plugins(dict[str, Any]):

@@ -27,6 +27,8 @@ def join_job(url: str) -> tuple["JobStore", int, int]:
                 f"{comm.rank} of a job of {comm.size}. Leave {name} out, or set MASTER_ADDR and "
                 "MASTER_PORT to form another job"
             )
+    if interface := comm._team.job.nccl_interface():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # or it would go by the host's name
     # A prefix for each rendezvous keeps a later group from finding an earlier one's keys.
     prefix = comm.bcast(f"torch/{os.urandom(8).hex()}/")
     _stores.append(JobStore(comm._team.job.store or Store.serve(), prefix))
