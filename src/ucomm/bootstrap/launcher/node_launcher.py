@@ -12,10 +12,12 @@ import time
 from contextlib import AbstractContextManager, suppress
 
 from ucomm._util import processes
+from ucomm._util.timeouts import join_seconds
 from ucomm.bootstrap.launcher.job import Launcher, ended_by, signals_to_handle
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.node_rendezvous import NodeRendezvous, signal_handler
 from ucomm.bootstrap.launcher.output import OutputForwarder
+from ucomm.bootstrap.launcher.rank_environment import Node, free_port
 from ucomm.bootstrap.launcher.supervisor import (
     FAILED_ELSEWHERE,
     TERMINATION_SIGNALS,
@@ -23,6 +25,7 @@ from ucomm.bootstrap.launcher.supervisor import (
     NodeRanks,
 )
 from ucomm.bootstrap.monitor import protocol
+from ucomm.bootstrap.store.address import parse_address
 from ucomm.errors import Error
 
 _TAIL_BYTES = 8192
@@ -52,6 +55,9 @@ class NodeLauncher(Launcher):
                     self._spec.store, self._token, self._node, self._count
                 )
                 node_table = self._rendezvous.join(self._spec.size)
+                if self._node == 0:
+                    self._rendezvous.setdefault("master port", free_port())
+                port = self._rendezvous.get("master port", join_seconds())
         except _Signalled as stop:
             return ended_by(stop.args[0])
         except Error as error:
@@ -62,7 +68,9 @@ class NodeLauncher(Launcher):
         self._host_of = {rank: host for host, ranks in self._nodes for rank in ranks}
         self._spec.programs[0].size = len(self._host_of)
         ranks = list(self._nodes[self._node][1])
-        self._node_ranks = NodeRanks(ranks, self._rendezvous.store._numeric_address(), self._token)
+        node = Node(self._node, self._count, parse_address(self._spec.store)[0], port)
+        store = self._rendezvous.store._numeric_address()
+        self._node_ranks = NodeRanks(ranks, store, self._token, node)
         return super().run()
 
     def _after_start(self) -> None:

@@ -22,13 +22,16 @@ from ucomm._util.timeouts import MAX_SETTING_SECONDS
 from ucomm.bootstrap.launcher import gpu_binding
 from ucomm.bootstrap.launcher.job_spec import AppContext, Binding, JobSpec
 from ucomm.bootstrap.launcher.mux import INPUT, Multiplexer, PollEntry, output_streams, poll_once
+from ucomm.bootstrap.launcher.rank_environment import Node, free_port
 from ucomm.bootstrap.launcher.supervisor import WATCHED_SIGNALS, Exit, NodeRanks, Supervisor
 from ucomm.bootstrap.launcher.supervisor_process import (
     ForkedSupervisor,
     cannot_start,
     prepare_to_supervise,
 )
+from ucomm.bootstrap.store.address import parse_address
 from ucomm.bootstrap.store.connection import first_reachable
+from ucomm.bootstrap.wireup.interfaces import own_ip_towards
 from ucomm.errors import ConfigError, Error
 
 _EXIT = struct.Struct("ii")  # rank, status
@@ -50,9 +53,11 @@ class _Proxy:
         request = self._await_message()[1]
         self._mux.failure_timeout = request["failure_timeout"]
         try:
-            spec, node_ranks = _prepare(request)
-            self._mux.send("ready")
-            self._await_message()
+            spec, store = _prepare(request)
+            store_ip = parse_address(store)[0]
+            self._mux.send("ready", own_ip_towards(store_ip), store_ip, free_port())
+            node = Node(*self._await_message()[1:])
+            node_ranks = NodeRanks(request["ranks"], store, request["token"], node)
             self._supervise(spec, node_ranks, merged=request["merged"])
         except Error as error:
             self._problem = str(error)
@@ -128,7 +133,7 @@ class _Proxy:
         return supervisor
 
 
-def _prepare(request: dict[str, Any]) -> tuple[JobSpec, NodeRanks]:
+def _prepare(request: dict[str, Any]) -> tuple[JobSpec, str]:
     """Apply a launch request: variables, working directory, GPUs and the route to the store.
 
     These can fail, so every host does them before any host starts its ranks.
@@ -157,7 +162,7 @@ def _prepare(request: dict[str, Any]) -> tuple[JobSpec, NodeRanks]:
     if not request["keep_order"]:
         ips.sort(key=lambda ip: ip != ssh_client)
     store = first_reachable(ips, request["store_port"], request["token"])
-    return spec, NodeRanks(request["ranks"], store, request["token"])
+    return spec, store
 
 
 def main() -> None:

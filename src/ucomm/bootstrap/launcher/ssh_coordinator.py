@@ -58,6 +58,7 @@ class SshCoordinator:
         self._rank_map = rank_map
         self._local_names = local_names
         self._hosts: list[SshSession] = []
+        self._addresses: dict[str, list[Any]] = {}  # by host: its IP, the store's, a free port
         self._exits: list[Exit] = []
         self._problem = ""
         self._started = self._ending = self._is_aborted = False
@@ -156,8 +157,12 @@ class SshCoordinator:
             with Store(self._store, self._token) as store:
                 store._close_unused_listeners()
             self._started = True
-            for host in self._hosts:
-                host.mux.send("start")
+            hosts = sorted(self._hosts, key=lambda host: min(host.running))
+            master, _, port = self._addresses[hosts[0].host]
+            if hosts[0].host in self._local_names:  # its own IP towards the store is loopback
+                master = self._addresses[hosts[1].host][1]
+            for index, host in enumerate(hosts):
+                host.mux.send("start", index, len(hosts), master, port)
                 if 0 in host.running:
                     host.mux.add_source(INPUT, 0, self._may_read_input)
 
@@ -174,7 +179,8 @@ class SshCoordinator:
             self._fail(host, problem)
         while host.mux.inbox and not host.is_done:
             match host.mux.inbox.pop(0):
-                case ["ready"]:
+                case ["ready", *addresses]:
+                    self._addresses[host.host] = addresses
                     host.is_ready = True
                 case ["exit", rank, status]:
                     self._record_exit(host, rank, status)

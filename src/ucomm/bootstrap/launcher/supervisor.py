@@ -15,6 +15,7 @@ from collections.abc import Callable
 from ucomm._util import env_vars, processes
 from ucomm.bootstrap.launcher.cpu_binding import CpuBinding
 from ucomm.bootstrap.launcher.job_spec import JobSpec
+from ucomm.bootstrap.launcher.rank_environment import Node
 from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
 
 FAILED_ELSEWHERE = signal.SIGRTMIN + 1  # tells a supervisor that the job has failed on another host
@@ -40,12 +41,13 @@ Exit = tuple[int, int, float]  # rank, exit status or minus the signal, monotoni
 
 
 class NodeRanks:
-    """The ranks that one host runs of a larger job, and that job's store and token."""
+    """The ranks that one host runs of a larger job, that job's store and token, and its place."""
 
-    def __init__(self, ranks: list[int], store: str, token: str) -> None:
+    def __init__(self, ranks: list[int], store: str, token: str, node: Node) -> None:
         self.ranks = ranks
         self.store = store
         self.token = token
+        self.node = node
 
 
 class Supervisor:
