@@ -15,7 +15,7 @@ from collections.abc import Callable
 from ucomm._util import env_vars, processes
 from ucomm.bootstrap.launcher.cpu_binding import CpuBinding
 from ucomm.bootstrap.launcher.job_spec import JobSpec
-from ucomm.bootstrap.launcher.rank_environment import Node
+from ucomm.bootstrap.launcher.rank_environment import Node, add_launcher_variables, free_port
 from ucomm.bootstrap.launcher.shm_cleanup import remove_leaked_segments
 
 FAILED_ELSEWHERE = signal.SIGRTMIN + 1  # tells a supervisor that the job has failed on another host
@@ -69,6 +69,7 @@ class Supervisor:
         self._launcher = launcher
         self._serves_store = node_ranks is None
         self._ranks = list(range(spec.size)) if node_ranks is None else node_ranks.ranks
+        self._node = node_ranks.node if node_ranks else None
         self._on_exit = on_exit or (lambda rank, status: None)
         self._requests_dumps = on_exit is None
         self._binding = CpuBinding(len(self._ranks), spec.bind)
@@ -109,6 +110,7 @@ class Supervisor:
     def _start(self, outputs: list[tuple[int, int]]) -> None:
         """Fork the ranks. The store's thread starts last, since threads must not precede a fork."""
         listener = self._listen() if self._serves_store else None
+        node = self._node or Node(0, 1, "127.0.0.1", free_port())
         environment = {
             **os.environ,
             **self._spec.variables,
@@ -124,7 +126,7 @@ class Supervisor:
         for local_rank, output in enumerate(outputs):
             pid = os.fork()
             if pid == 0:
-                self._exec_rank(local_rank, output, environment, supervisor)
+                self._exec_rank(local_rank, output, environment, node, supervisor)
             self._running[pid] = self._ranks[local_rank]
             for descriptor in set(output):
                 os.close(descriptor)
@@ -134,7 +136,12 @@ class Supervisor:
                 self._spec.collector.start(self._store, self._token, self._spec.size)
 
     def _exec_rank(
-        self, local_rank: int, output: tuple[int, int], environment: dict[str, str], supervisor: int
+        self,
+        local_rank: int,
+        output: tuple[int, int],
+        environment: dict[str, str],
+        node: Node,
+        supervisor: int,
     ) -> None:
         """In a forked child: set up a rank's files, CPUs and environment, and exec it."""
         rank = self._ranks[local_rank]
@@ -155,6 +162,8 @@ class Supervisor:
             environment[env_vars.APPNUM] = str(index)
             environment[env_vars.RANK] = str(rank)
             environment[env_vars.OWNER] = env_vars.owner_value(self._store, rank, os.getpid())
+            chosen = self._spec.variables | program.variables
+            add_launcher_variables(environment, chosen, node, self._ranks, self._spec.size)
             if self._spec.gpus:
                 visible = environment[env_vars.VISIBLE_GPUS] = self._spec.visible_gpus(local_rank)
                 if visible != self._spec.visible_gpus(0):
