@@ -44,6 +44,17 @@ class Setting:
         return "\n".join([textwrap.dedent(self.before), sample, textwrap.dedent(self.after)])
 
 
+def recipe(before, after):
+    """A framework's recipe, whose weights must match those of a single process."""
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return Setting(
+        before=f"from support.training import *\n{before}",
+        after=after,
+        environment=lambda: offline | {"PYTHONPATH": str(ROOT / "tests")},
+        marks=(pytest.mark.libraries,),
+    )
+
+
 SETTINGS = {
     "README.md#example": Setting(before=""),
     "docs/api.md#receiving-into-out": Setting(
@@ -144,6 +155,15 @@ SETTINGS = {
     ),
     "docs/launching.md#the-store": Setting(before="", command=()),
     "docs/mpi4py.md#switching": Setting(before=""),
+    "docs/training.md#accelerate": recipe(
+        "model, optimizer, loader = regression()", "check(model, regression_alone())"
+    ),
+    "docs/training.md#lightning": recipe(
+        "module, loader = lightning_regression()", "check(module, regression_alone())"
+    ),
+    "docs/training.md#hugging-face-trainer": recipe(
+        "model, dataset = language_model()", "check(model, language_model_alone(arguments))"
+    ),
     "docs/tutorial.md#a-gpu-array": Setting(
         before="",
         after="assert isinstance(total, cupy.ndarray) and (total.get() == 2).all()",
