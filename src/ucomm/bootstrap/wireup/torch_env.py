@@ -33,8 +33,8 @@ def prefer_job_store(handlers: dict[str, Handler], through_job: Handler) -> None
 def _leads_to_job(url: str) -> bool:
     """Whether the job's store is to serve a rendezvous.
 
-    It does unless the program has an address or ranks of its own. PyTorch's store would listen on every
-    interface, and admit anybody.
+    It does unless the program has an address or ranks of its own. PyTorch's store would listen on
+    every interface, and admit anybody.
     """
     target = urlparse(url)
     if target.scheme == "file" or not os.environ.get(env_vars.STORE):
