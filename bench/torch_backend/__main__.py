@@ -15,6 +15,13 @@ import sys
 from collections import defaultdict
 
 BINDINGS = "core", "none"
+SMALL_CALLS = {
+    "all_reduce": "`dist.all_reduce`",
+    "idle": "The same on a group that does nothing",
+    "method": "`group.allreduce`",
+    "tensor": "`comm.allreduce` of the tensor",
+    "array": "Of a NumPy array",
+}
 
 
 def main() -> None:
@@ -33,15 +40,28 @@ def main() -> None:
         for case, backend, seconds in map(json.loads, output.splitlines()):
             samples[case][backend, binding] += seconds
 
-    print("| Case | ucomm | Gloo | Ratio | Without communication |\n|---|--:|--:|--:|--:|")
-    for case, timed in samples.items():
-        best: dict[str, float] = {}
-        for (backend, _), seconds in timed.items():
-            median = 1e6 * statistics.median(seconds)
-            best[backend] = min(median, best.get(backend, median))
-        alone = f"{best['alone']:,.0f} " if "alone" in best else ""
-        ours, gloo = best["ucomm"], best["gloo"]
-        print(f"| {case} | {ours:,.0f} | {gloo:,.0f} | {gloo / ours:.2f} | {alone}|")
+    rows = {case: best_medians(timed) for case, timed in samples.items()}
+    print("| Case | ucomm | Gloo | Ratio | Without DDP | DDP that sends nothing |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for case, best in rows.items():
+        if "gloo" in best:
+            ours, gloo = best["ucomm"], best["gloo"]
+            floors = [f"{best[name]:,.0f}" if name in best else "" for name in ("alone", "silent")]
+            cells = [case, f"{ours:,.0f}", f"{gloo:,.0f}", f"{gloo / ours:.2f}", *floors]
+            print(f"| {' | '.join(cells)} |")
+    small = {case: best for case, best in rows.items() if "gloo" not in best}
+    print(f"\n| Call | {' | '.join(small)} |\n|---|{'--:|' * len(small)}")
+    for name, title in SMALL_CALLS.items():
+        print(f"| {title} |", *(f"{best[name]:.1f} |" for best in small.values()))
+
+
+def best_medians(timed: dict[tuple[str, str], list[float]]) -> dict[str, float]:
+    """Give each contender the median of its better binding, in microseconds."""
+    best: dict[str, float] = {}
+    for (contender, _), seconds in timed.items():
+        median = 1e6 * statistics.median(seconds)
+        best[contender] = min(median, best.get(contender, median))
+    return best
 
 
 if __name__ == "__main__":

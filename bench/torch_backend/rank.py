@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import statistics
 from collections.abc import Callable
 from functools import partial
 from timeit import Timer
@@ -10,12 +11,15 @@ from timeit import Timer
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 SAMPLES = 7
 SAMPLE_SECONDS = 0.03
 SIZES = {"4 KiB": 4 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
 NETWORKS = {"0.2 MB": (128, 3), "34 MB": (1024, 8)}  # of gradients: width and depth
 BATCH = 32
+# These get the batch at which half of a step on Gloo is due to DDP.
+BALANCED = {"1 MB": (256, 4), "8 MB": (512, 8)}
 
 
 def slowest(timer: Timer, calls: int) -> float:
@@ -51,12 +55,38 @@ def time_allreduce(name: str, call: Callable[..., object], nbytes: int, groups: 
         assert torch.equal(x, ramp * sum(range(dist.get_world_size()))), "a wrong sum"
 
 
-def time_training(name: str, width: int, depth: int, groups: dict) -> None:
+class Idle(dist.ProcessGroup):
+    """A group that does nothing, which leaves the cost of PyTorch's own Python."""
+
+    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> None:
+        return None
+
+
+def time_overhead(name: str, nbytes: int) -> None:
+    x, group, idle = torch.zeros(nbytes // 4), dist.group.WORLD, Idle(0, 1)
+    comm, array, tensors, options = (
+        group.comm,
+        torch.zeros_like(x).numpy(),
+        [x],
+        dist.AllreduceOptions(),
+    )
+    options.asyncOp = False
+    calls = {
+        "all_reduce": lambda: dist.all_reduce(x, group=group),
+        "idle": lambda: dist.all_reduce(x, group=idle),
+        "method": lambda: group.allreduce(tensors, options),
+        "tensor": lambda: comm.allreduce(x, out=x),
+        "array": lambda: comm.allreduce(array, out=array),
+    }
+    compare(name, calls)
+
+
+def training_steps(width: int, depth: int, batch: int, groups: dict) -> dict[str, Callable]:
     torch.manual_seed(0)
     network = nn.Sequential(
         *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth))
     )
-    x = torch.randn(dist.get_world_size(), BATCH, width)[dist.get_rank()]
+    x = torch.randn(dist.get_world_size(), batch, width)[dist.get_rank()]
     models = {
         backend: nn.parallel.DistributedDataParallel(copy.deepcopy(network), process_group=group)
         for backend, group in groups.items()
@@ -67,25 +97,46 @@ def time_training(name: str, width: int, depth: int, groups: dict) -> None:
         (model(x) - x).square().mean().backward()
         optimizer.step()
 
+    silent = nn.parallel.DistributedDataParallel(copy.deepcopy(network))
+    silent.register_comm_hook(None, noop_hook)
     steps = {
         backend: partial(step, model, torch.optim.SGD(model.parameters(), 0.01))
-        for backend, model in (models | {"alone": network}).items()
+        for backend, model in (models | {"alone": network, "silent": silent}).items()
     }
     for backend in groups:
         steps[backend]()
     torch.testing.assert_close(*(model.state_dict() for model in models.values()))
-    compare(name, steps)
+    return steps
+
+
+def balanced_batch(width: int, depth: int, groups: dict) -> int:
+    """Find the batch at which a step without DDP takes half as long as one on Gloo."""
+    batch = BATCH
+    for _ in range(4):
+        steps = training_steps(width, depth, batch, groups)
+        alone, gloo = (
+            statistics.median(slowest(Timer(steps[name]), 2) for _ in range(7))
+            for name in ("alone", "gloo")
+        )
+        batch = max(1, round(batch * min(4, max(0.25, (gloo - alone) / alone))))
+    return batch
 
 
 def main() -> None:
     dist.init_process_group("ucomm")
     groups = {"ucomm": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
+    for size, nbytes in {"4 B": 4, "4 KiB": 4 << 10}.items():
+        time_overhead(size, nbytes)
     for size, nbytes in SIZES.items():
         time_allreduce(f"`all_reduce`, {size}", dist.all_reduce, nbytes, groups)
     for size, nbytes in SIZES.items():
         time_allreduce(f"The same by a future, {size}", by_future, nbytes, groups)
     for size, (width, depth) in NETWORKS.items():
-        time_training(f"A training step, {size} of gradients", width, depth, groups)
+        steps = training_steps(width, depth, BATCH, groups)
+        compare(f"A training step, {size} of gradients", steps)
+    for size, (width, depth) in BALANCED.items():
+        steps = training_steps(width, depth, balanced_batch(width, depth, groups), groups)
+        compare(f"A balanced step, {size} of gradients", steps)
     dist.destroy_process_group()
 
 

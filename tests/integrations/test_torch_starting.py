@@ -143,6 +143,9 @@ def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
             dist.init_process_group("ucomm", device_id=gpu)
             groups = [dist.group.WORLD, dist.new_group(), dist.new_group([0, 1], device_id=gpu)]
             groups += init_device_mesh("cpu", (2, 1)).get_all_groups()
+            groups.append(dist.split_group(split_ranks=[[0], [1]]))
+            groups.append(dist.split_group(groups[1], [[0, 1]]))
+            assert dist.get_process_group_ranks(groups[-2]) == [dist.get_rank()]
         totals = []
         for group in groups:
             assert group.streams.given_device == gpu
@@ -150,7 +153,7 @@ def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
             dist.all_reduce(x, group=group)
             dist.barrier(group)
             totals.append(x.item())
-        assert totals == [2, 2, 2, 2, 1]
+        assert totals == [2, 2, 2, 2, 1, 1, 2]
         dist.destroy_process_group()
     """
     output_of(start("-m", "ucomm.run", "-n", 2, "-c", code))

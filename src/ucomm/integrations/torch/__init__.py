@@ -25,6 +25,9 @@ def register() -> None:
         return
     from torch.distributed.rendezvous import _rendezvous_handlers as handlers
 
+    from ucomm.integrations.torch.patches import patch_monitored_barrier
+
+    patch_monitored_barrier()
     distributed.Backend.register_backend(
         "ucomm", _create_group, extended_api=True, devices=["cpu", "cuda"]
     )
@@ -53,7 +56,7 @@ def _create_group(description: Any, options: object) -> object:
     loader.load()
     from ucomm.integrations.torch.create_group import create_group
 
-    return create_group(description)
+    return create_group(description, options)
 
 
 def _job_rendezvous(url: str, **options: Any) -> Iterator[Any]:

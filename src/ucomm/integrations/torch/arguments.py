@@ -13,7 +13,7 @@ from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.integrations.torch.streams import GroupStreams
 
 _KINDS = dist.ReduceOp.RedOpType
-_OPERATORS = {
+REDUCTIONS = {
     _KINDS.SUM: "sum",
     _KINDS.AVG: "mean",
     _KINDS.PRODUCT: "prod",
@@ -25,7 +25,7 @@ _OPERATORS = {
 }
 _KEYWORDS = {"opts", "op", "root", "timeout"}
 _SUM = _KINDS.SUM
-_COMMON_TYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64}
+COMMON_TYPES = {torch.float16, torch.float32, torch.float64, torch.int32, torch.int64}
 _PLAIN_TYPES = frozenset(
     getattr(torch, name)
     for name in """bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64
@@ -34,12 +34,24 @@ _PLAIN_TYPES = frozenset(
 )
 
 
+class NeedsDispatch(ValueError):
+    """A call has tensors that are not the backend's to move. Nothing has been sent yet.
+
+    ``device`` is theirs, or None for a subclass that PyTorch's dispatcher has to unwrap.
+    """
+
+    def __init__(self, name: str, device: Any) -> None:
+        what = "of this subclass" if device is None else f"on {device}"
+        super().__init__(f"{name}: the group's ucomm backend takes no tensors {what}")
+        self.device = device
+
+
 def as_numpy(tensor: torch.Tensor) -> Any:
     """Return a NumPy view of a CPU tensor, which ucomm parses fastest; else the tensor itself.
 
     ``tensor.numpy()`` won't do: it forbids resizing the tensor's storage for ever, which FSDP does.
     """
-    if tensor.is_cpu and tensor.dtype in _COMMON_TYPES and not tensor.is_neg():
+    if tensor.is_cpu and tensor.dtype in COMMON_TYPES and not tensor.is_neg():
         return borrow_capsule(to_dlpack(tensor), tensor)[0]
     return tensor
 
@@ -54,18 +66,24 @@ class CallArgs:
         "blocking",
         "copies",
         "device",
+        "devices",
         "has_host_tensor",
         "kind",
         "name",
+        "named_device",
         "root",
         "seconds",
         "streams",
     )
 
-    def __init__(self, name: str, group: Any, given: Sequence[Any], named: dict[str, Any]) -> None:
+    def __init__(
+        self, name: str, backend: Any, given: Sequence[Any], named: dict[str, Any]
+    ) -> None:
         self.name = name
-        self.seconds: float | None = group.seconds
-        self.streams: GroupStreams = group.streams
+        self.seconds: float | None = backend.seconds
+        self.streams: GroupStreams = backend.streams
+        self.devices: Sequence[str] = backend.devices
+        self.named_device: Any = None  # in a barrier's options
         self.device: Any = None  # of the CUDA tensors, if there are any
         self.has_host_tensor = False
         self.blocking = False
@@ -81,13 +99,14 @@ class CallArgs:
                 self.blocking = not getattr(option, "asyncOp", True)
                 self.root = getattr(option, "rootRank", 0)
                 self.kind = getattr(option, "reduceOp", _SUM)
+                self.named_device = getattr(option, "device", None)
                 option = option.timeout
             if isinstance(option, timedelta):
                 if option.days >= 0 and option:  # PyTorch's "unset" is negative
                     self.seconds = option.total_seconds()
             elif isinstance(option, int):
                 self.root = option
-            elif isinstance(option, dist.ReduceOp):
+            elif isinstance(option, dist.ReduceOp | _KINDS):
                 self.kind = option
             elif option is not None:
                 raise TypeError(f"{name}: {option!r} is no options object, root, op or timeout")
@@ -95,7 +114,7 @@ class CallArgs:
     def operator(self, tensors: Sequence[torch.Tensor]) -> str:
         """Return ucomm's name for the call's ReduceOp on these tensors."""
         kind = _SUM if self.kind == _SUM else getattr(self.kind, "op", self.kind)  # which is slow
-        name = "sum" if kind is _SUM else _OPERATORS.get(kind)
+        name = "sum" if kind is _SUM else REDUCTIONS.get(kind)
         if name is None:
             raise ValueError(f"{self.name}: the ucomm backend has no ReduceOp.{kind.name}")
         dtypes = {tensor.dtype for tensor in tensors}
@@ -128,18 +147,31 @@ class CallArgs:
         """
         if tensor.layout is not torch.strided:
             raise TypeError(f"{self.name} takes no sparse tensors; only all_reduce does")
+        self.admit(tensor, is_copied)
         if type(tensor) is not torch.Tensor:
-            tensor = self._unwrapped(tensor)
+            tensor = plain_view(tensor)
         tensor = tensor.data  # as on Gloo, autograd is not told of a write
-        if tensor.is_cuda:
-            self.record_device(tensor, is_copied or not tensor.is_contiguous())
-        else:
-            self.has_host_tensor = True
         if tensor.dim() != 1:
             tensor = tensor.reshape(-1)
         return tensor if tensor.dtype in _PLAIN_TYPES else tensor.contiguous().view(torch.uint8)
 
-    def record_device(self, tensor: torch.Tensor, is_copied: bool) -> None:
+    def admit(self, tensor: torch.Tensor, is_copied: bool) -> None:
+        """Note where a tensor is. Raise `NeedsDispatch` if it is not the backend's to move."""
+        if type(tensor) is not torch.Tensor and tensor._python_dispatch:
+            if hasattr(tensor, "to_local"):  # whose own refusal names no cause
+                raise TypeError(
+                    f"{self.name} takes plain tensors, not a {type(tensor).__name__}; "
+                    "pass the one inside it, such as to_local()"
+                )
+            raise NeedsDispatch(self.name, None)
+        if tensor.is_cpu and "cpu" in self.devices:
+            self.has_host_tensor = True
+        elif tensor.is_cuda and "cuda" in self.devices:
+            self._record_device(tensor, is_copied or not tensor.is_contiguous())
+        else:
+            raise NeedsDispatch(self.name, tensor.device)
+
+    def _record_device(self, tensor: torch.Tensor, is_copied: bool) -> None:
         """Record a CUDA tensor's device, and wait for earlier calls that write to the tensor."""
         if self.device is None:
             self.device = self.streams.device = tensor.device
@@ -156,24 +188,12 @@ class CallArgs:
             raise ValueError(f"{self.name}: the tensors are on {self.device} and cpu")
         return torch.cuda.current_stream(self.device)
 
-    def _unwrapped(self, tensor: Any) -> torch.Tensor:
-        """Return a subclass's plain tensor. One with its own dispatch may have no memory."""
-        if hasattr(tensor, "trigger_wait"):  # the result of a functional collective
-            return tensor.trigger_wait()
-        if tensor._python_dispatch:
-            raise TypeError(
-                f"{self.name} takes plain tensors, not a {type(tensor).__name__}; "
-                "pass the one inside it, such as to_local()"
-            )
-        return plain_view(tensor)
-
     def output(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a flat view to be written. If that takes a copy, `write_back` must follow."""
         if tensor.layout is torch.strided and not tensor.is_contiguous():
             if tensor.dim() == 1 and tensor.dtype in _PLAIN_TYPES:
                 return self.input(tensor)
-            if tensor.is_cuda:
-                self.record_device(tensor, is_copied=True)
+            self.admit(tensor, is_copied=True)
             self.copies.append((tensor.detach(), tensor.detach().contiguous()))
             tensor = self.copies[-1][1]
         return self.input(tensor)

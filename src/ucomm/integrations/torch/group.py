@@ -1,357 +1,205 @@
-"""The ``torch.distributed`` process group, which hands each call to a ucomm communicator."""
+"""The ``torch.distributed`` process group, which finds the backend for each call."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
-from ucomm.comm.communicator import Comm
-from ucomm.core.worker.request import Request
-from ucomm.errors import Error, MismatchError
-from ucomm.integrations.torch.arguments import CallArgs, as_numpy
-from ucomm.integrations.torch.streams import GroupStreams, StreamWork
-from ucomm.integrations.torch.work import Finish, FutureThread, Work, backend_error
-from ucomm.runtime.p2p.requests import Status
-from ucomm.runtime.p2p.wildcard import ANY, Wildcard
+from ucomm.comm.communicator import Comm, comm_of
+from ucomm.core.buffers.dlpack import borrow_capsule
+from ucomm.errors import Error
+from ucomm.integrations.torch import operators
+from ucomm.integrations.torch.arguments import COMMON_TYPES, NeedsDispatch
+from ucomm.integrations.torch.backend import Backend
+from ucomm.integrations.torch.dynamo import never_compiled
+from ucomm.integrations.torch.work import backend_error
+from ucomm.runtime import team_calls
 
-Step = tuple[tuple[Any, ...], dict[str, Any]]
-"""The positional and keyword arguments of one call to the communicator."""
+_count_modes = torch._C._len_torch_dispatch_stack
+_is_profiling = torch.autograd._profiler_enabled
+_AllreduceOptions = dist.AllreduceOptions
+_SUM = dist.ReduceOp.SUM
 
 
+def derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
+    """Create a communicator of ``members``. The first picks its context id and sends it round."""
+    key = f"ucomm/torch/{name}"  # PyTorch's own tags are integers
+    return comm_of(team_calls.create_group(parent._team, members, key, seconds))
+
+
+def _routed(name: str, older_name: str = "") -> Callable[..., Any]:
+    """Make the group's method for one of the backend's. ``older_name`` is PyTorch 2.11's."""
+    run = getattr(Backend, name)
+
+    @functools.wraps(run, assigned=("__name__", "__doc__"))
+    def method(self: "ProcessGroupUcomm", *given: Any, **named: Any) -> Any:
+        if not (_count_modes() or _is_profiling()):
+            try:
+                return run(self.backend, *given, **named)
+            except NeedsDispatch as refusal:
+                device = refusal.device
+            if device is not None and device.type != "meta":
+                return getattr(self._others_on(device), older_name or name)(*given, **named)
+        return operators.call(self, name, given, named)
+
+    return method
+
+
+@never_compiled
 class ProcessGroupUcomm(dist.ProcessGroup):
-    """A ``ProcessGroup`` over a ucomm communicator.
+    """A ``ProcessGroup`` with ucomm's `backend`. PyTorch's C++ code calls these methods too.
 
-    The names and arguments are PyTorch's, whose C++ code calls some of these methods too. A call
-    returns a *work*, which is PyTorch's request. ``seconds`` is the default timeout, or None.
+    The base class sends every call through the dispatcher. This one does so only if that makes a
+    difference, since it costs many times a small collective. ``others`` is a plain group with the
+    backends of further devices, or None. ``comm`` and ``streams`` are the backend's.
     """
 
-    def __init__(self, store: Any, comm: Comm, seconds: float | None) -> None:
-        super().__init__(comm.rank, comm.size)
-        self.comm = comm
+    def __init__(self, store: Any, backend: Backend, others: Any, device_id: Any) -> None:
+        super().__init__(backend.rank(), backend.size())
+        self.backend, self.comm, self.streams = backend, backend.comm, backend.streams
         self._store = store
-        self.seconds = seconds
-        self.streams = GroupStreams()
-        self._future_thread = FutureThread()
+        self._others = others
         self._name = self._description = ""
+        self._serves_cpu = "cpu" in backend.devices
+        self.bound_device_id = device_id
+        if device_id is not None and device_id.type in backend.devices:
+            self.streams.given_device = device_id
+        for device in others._device_types if others else ():  # for PyTorch's own kernels
+            other = others._get_backend(device)
+            kind = dist.Backend.backend_type_map.get(other.name(), self.BackendType.CUSTOM)
+            self._register_backend(device, kind, other)
+            self._set_default_backend(kind)
 
-    def _run(
-        self,
-        call: CallArgs,
-        collective: str,
-        steps: Sequence[Step],
-        outputs: Sequence[Tensor],
-        finish: Finish | None = None,
-    ) -> Work:
-        """Call one of the communicator's collectives once for each step, and return the work."""
-        if finish is None and call.copies:
-            finish = call.write_back
-        try:
-            stream = call.stream()
-            if not call.blocking:
-                start = getattr(self.comm, f"i{collective}")
-                requests = [start(*given, **named, stream=stream) for given, named in steps]
-                work = self._work(call, stream, outputs, requests, finish, self._future_thread)
-                if isinstance(work, StreamWork):
-                    work.add_to_pending()
-                return work
-            if stream is not None:
-                self.streams.await_pending(call.seconds)  # which runs on another stream
-            run = getattr(self.comm, collective)
-            results = [
-                run(*given, **named, stream=stream, timeout=call.seconds) for given, named in steps
-            ]
-            if finish is not None:
-                finish(results)
-        except Error as error:
-            raise backend_error(error) from error
-        if stream is None:
-            return Work(list(outputs))
-        return StreamWork(self.streams, stream, list(outputs))
+    all_gather_single = _allgather_base = _routed("all_gather_single", "_allgather_base")
+    all_gather_single_coalesced = allgather_into_tensor_coalesced = _routed(
+        "all_gather_single_coalesced", "allgather_into_tensor_coalesced"
+    )
+    all_to_all_single = alltoall_base = _routed("all_to_all_single", "alltoall_base")
+    allgather = _routed("allgather")
+    allgather_coalesced = _routed("allgather_coalesced")
+    allreduce_coalesced = _routed("allreduce_coalesced")
+    alltoall = _routed("alltoall")
+    barrier = _routed("barrier")
+    broadcast = _routed("broadcast")
+    gather = _routed("gather")
+    gather_single = gather_into_tensor = _routed("gather_single")
+    recv = _routed("recv")
+    recv_anysource = _routed("recv_anysource")
+    reduce = _routed("reduce")
+    reduce_scatter = _routed("reduce_scatter")
+    reduce_scatter_single = _reduce_scatter_base = _routed(
+        "reduce_scatter_single", "_reduce_scatter_base"
+    )
+    reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = _routed(
+        "reduce_scatter_single_coalesced", "reduce_scatter_tensor_coalesced"
+    )
+    scatter = _routed("scatter")
+    send = _routed("send")
+    _allreduce = _routed("allreduce")
 
-    def _work(
-        self,
-        call: CallArgs,
-        stream: Any,
-        outputs: Sequence[Tensor],
-        requests: Sequence[Request[Any]],
-        finish: Finish | None,
-        future_thread: FutureThread | None = None,
-        status: Status | None = None,
-    ) -> Work:
-        """Wrap requests that have started, on the CPU or on a stream."""
-        common = list(outputs), requests, call.seconds, finish
-        if stream is None:
-            return Work(*common, future_thread, status)
-        copies = [copy for _, copy in call.copies]
-        return StreamWork(self.streams, stream, *common, copies, future_thread, status)
+    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
+        """Reduce one tensor in place on every rank.
 
-    # Reductions
-
-    def _reduce(
-        self,
-        call: CallArgs,
-        collective: str,
-        steps: Sequence[tuple[Any, Any, dict[str, Any]]],
-        outputs: Sequence[Tensor],
-        has_result: bool = True,
-    ) -> Work:
-        """Run a reduction. Each step is the data, its ``out``, and further arguments."""
-        operator = call.operator(outputs)
-        finish = None
-        if operator == "mean" and not all(_is_inexact(tensor) for tensor in outputs):
-            operator, size = "sum", self.comm.size
-
-            def finish(results: object) -> None:
-                call.write_back()
-                with torch.inference_mode():
-                    for tensor in outputs if has_result else ():
-                        tensor.div_(size, rounding_mode=None if _is_inexact(tensor) else "trunc")
-
-        calls = [((data, operator), {"out": out, **named}) for data, out, named in steps]
-        return self._run(call, collective, calls, outputs, finish)
-
-    def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
-        """Reduce one tensor, dense or sparse, in place on every rank."""
-        call = CallArgs("all_reduce", self, options, named)
-        tensor = call.only(tensors)
-        if tensor.is_sparse:
-            return self._allreduce_sparse(call, tensor)
-        flat = as_numpy(call.output(tensor))
-        return self._reduce(call, "allreduce", [(flat, flat, {})], [tensor])
-
-    def _allreduce_sparse(self, call: CallArgs, tensor: Tensor) -> Work:
-        if call.operator([tensor]) not in ("sum", "lor"):
-            raise ValueError("all_reduce: sparse tensors can only be summed")
-        if tensor.is_cuda:
-            call.record_device(tensor, is_copied=True)
-        own = tensor.detach().coalesce()
-        kind = f"{own.dtype} of shape {tuple(own.shape)} with {own.sparse_dim()} sparse dimensions"
-
-        def finish(results: list[Any]) -> None:
-            kinds, indices, values = zip(*results[0], strict=True)
-            for rank, other in enumerate(kinds):
-                if other != kinds[0]:
-                    raise MismatchError(
-                        f"all_reduce: rank 0 passed {kinds[0]}, but rank {rank} passed {other}"
-                    )
-            total = torch.sparse_coo_tensor(
-                torch.cat(indices, 1), torch.cat(values), own.shape, check_invariants=False
-            )
-            with torch.no_grad():
-                tensor.copy_(total.coalesce())
-
-        share = kind, own.indices(), own.values()
-        return self._run(call, "allgather", [((share,), {})], [tensor], finish)
-
-    def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
-        """Reduce several tensors in place, fused into one collective."""
-        call = CallArgs("all_reduce_coalesced", self, options, named)
-        flats = [call.output(tensor) for tensor in tensors]
-        return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
-
-    def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
-        """Reduce into the root's tensor, and leave the other ranks' as they are."""
-        call = CallArgs("reduce", self, options, named)
-        tensor = call.only(tensors)
-        is_root = call.root == self.comm.rank
-        flat = call.output(tensor) if is_root else call.input(tensor)
-        return self._reduce(call, "reduce", [(flat, flat, {"root": call.root})], [tensor], is_root)
-
-    def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        """Reduce a list with a tensor for each rank, and give each rank its own."""
-        call = CallArgs("reduce_scatter", self, options, named)
-        output = call.only(outputs)
-        blocks = [
-            call.input(block, is_copied=True) for block in call.per_rank(inputs, self.comm.size)
-        ]
-        step = torch.cat(blocks), call.output(output), {"counts": [len(block) for block in blocks]}
-        return self._reduce(call, "reduce_scatter", [step], [output])
-
-    def reduce_scatter_single(
-        self, output: Tensor, input: Tensor, *options: Any, **named: Any
-    ) -> Work:
-        """Reduce one tensor, and give each rank an equal share."""
-        return self.reduce_scatter_single_coalesced([output], [input], *options, **named)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
-    ) -> Work:
-        """`reduce_scatter_single` for each pair of tensors, as one piece of work."""
-        call = CallArgs("reduce_scatter_single", self, options, named)
-        steps: list[tuple[Any, Any, dict[str, Any]]] = []
-        for output, whole in zip(outputs, inputs, strict=True):
-            call.require_multiple(whole, output, self.comm.size)
-            steps.append((call.input(whole), call.output(output), {}))
-        return self._reduce(call, "reduce_scatter", steps, outputs)
-
-    # Moving data
-
-    def barrier(self, *options: Any, **named: Any) -> Work:
-        """Wait until every rank has called this, and has drained its current stream."""
-        call = CallArgs("barrier", self, options, named)
-        if (self.streams.device or self.streams.given_device) is None:
-            return self._run(call, "barrier", [((), {})], [])
-        self.streams.drain_current()
-        pending = self.streams.pending
-
-        def finish(results: object) -> None:
-            for work in pending:  # the ranks have agreed on these, or they would not be here
-                work.await_gpu()
-
-        return self._run(call, "barrier", [((), {})], [], finish)
+        A blocking sum of a plain CPU tensor starts here, as the general parsing would outlast it.
+        """
+        if (
+            type(opts) is _AllreduceOptions
+            and not opts.asyncOp
+            and type(tensors) is list
+            and len(tensors) == 1
+            and type(tensor := tensors[0]) is Tensor
+            and tensor.is_cpu
+            and self._serves_cpu
+            and tensor.dtype in COMMON_TYPES
+            and not (tensor.is_sparse or tensor.is_neg() or _count_modes() or _is_profiling())
+            and tensor.is_contiguous()
+            and opts.timeout.days < 0
+            and opts.reduceOp == _SUM
+        ):
+            backend, flat = self.backend, borrow_capsule(to_dlpack(tensor), tensor)[0].ravel()
+            backend.calls += 1
+            try:
+                self.comm.allreduce(flat, out=flat, timeout=backend.seconds)
+            except Error as error:
+                raise backend_error(error) from error
+            return backend.done
+        return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Run a plain barrier, whose timeout already names the ranks that it waits for."""
-        self.barrier(timeout).wait()
+        """Run a barrier on the CPU's backend, which names the ranks that miss the timeout."""
+        owner = self.backend if self._serves_cpu else self._others_on(torch.device("cpu"))
+        owner.monitored_barrier(timeout or self.backend.options._timeout, wait_all_ranks)
 
-    def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
-        """Overwrite every rank's tensor with the root's."""
-        call = CallArgs("broadcast", self, options, named)
-        tensor = call.only(tensors)
-        flat = (
-            call.input(tensor).contiguous() if call.root == self.comm.rank else call.output(tensor)
-        )
-        return self._run(call, "bcast", [((flat, call.root), {"out": flat})], [tensor])
-
-    def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        """Fill a list with each rank's tensor. Their sizes may differ."""
-        call = CallArgs("all_gather", self, options, named)
-        blocks = call.per_rank(outputs, self.comm.size)
-        step = (call.input(call.only(inputs)),), {"out": [call.output(block) for block in blocks]}
-        return self._run(call, "allgather", [step], blocks)
-
-    def allgather_coalesced(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any, **named: Any
-    ) -> Work:
-        """Gather several tensors. ``outputs`` has a list like ``inputs`` for each rank."""
-        call = CallArgs("all_gather_coalesced", self, options, named)
-        if [len(row) for row in outputs] != [len(inputs)] * self.comm.size:
-            raise ValueError(
-                f"all_gather_coalesced needs {self.comm.size} output lists of {len(inputs)} tensors"
-            )
-        steps = [
-            ((call.input(tensor),), {"out": [call.output(row[index]) for row in outputs]})
-            for index, tensor in enumerate(inputs)
-        ]
-        return self._run(call, "allgather", steps, [block for row in outputs for block in row])
-
-    def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
-        """Fill ``output`` with the ranks' inputs, end to end."""
-        return self.all_gather_single_coalesced([output], [input], *options, **named)
-
-    def all_gather_single_coalesced(
-        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
-    ) -> Work:
-        """`all_gather_single` for each pair of tensors, as one piece of work."""
-        call = CallArgs("all_gather_single", self, options, named)
-        steps = []
-        for output, block in zip(outputs, inputs, strict=True):
-            call.require_multiple(output, block, self.comm.size)
-            steps.append(((call.input(block),), {"out": call.output(output)}))
-        return self._run(call, "allgather", steps, outputs)
-
-    def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        """Fill the root's list with each rank's tensor."""
-        call = CallArgs("gather", self, options, named)
-        blocks = call.per_rank(outputs, self.comm.size) if call.root == self.comm.rank else []
-        out = [call.output(block) for block in blocks] or None
-        step = (call.input(call.only(inputs)), call.root), {"out": out}
-        return self._run(call, "gather", [step], blocks)
-
-    def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
-        """Give each rank its tensor from the root's list."""
-        call = CallArgs("scatter", self, options, named)
-        output = call.only(outputs)
-        blocks = call.per_rank(inputs, self.comm.size) if call.root == self.comm.rank else []
-        flats = [call.input(block) for block in blocks] or None
-        step = (flats, call.root), {"out": call.output(output)}
-        return self._run(call, "scatter", [step], [output])
-
-    def alltoall(
-        self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
-    ) -> Work:
-        """Send ``inputs[r]`` to rank r, and receive ``outputs[r]`` from it."""
-        call = CallArgs("all_to_all", self, options, named)
-        sent = [call.input(block) for block in call.per_rank(inputs, self.comm.size)]
-        out = [call.output(block) for block in call.per_rank(outputs, self.comm.size)]
-        return self._run(call, "alltoall", [((sent,), {"out": out})], outputs)
-
-    def all_to_all_single(
+    def split_group(
         self,
-        output: Tensor,
-        input: Tensor,
-        output_split_sizes: Sequence[int],
-        input_split_sizes: Sequence[int],
-        *options: Any,
-        **named: Any,
-    ) -> Work:
-        """Exchange rows. This is always ``alltoallv``, since only some ranks may give sizes."""
-        call = CallArgs("all_to_all_single", self, options, named)
-        sent, out = call.input(input), call.output(output)
-        counts = call.counts(input, sent, input_split_sizes, self.comm.size)
-        recv_counts = call.counts(output, out, output_split_sizes, self.comm.size)
-        step = (sent, counts), {"recv_counts": recv_counts, "out": out}
-        return self._run(call, "alltoallv", [step], [output])
-
-    # Older names
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    alltoall_base = all_to_all_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-
-    # Messages
-
-    def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
-        """Start a send. Ranks are numbered within the group."""
-        call = CallArgs("send", self, (), {})
-        sent = call.input(call.only(tensors))
-        return self._start_message(call, tensors, "isend", sent, dstRank, tag)
-
-    def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
-        """Start a receive, which a timeout does not cancel."""
-        call = CallArgs("recv", self, (), {})
-        out, status = call.output(call.only(tensors)), Status()
-        return self._start_message(call, tensors, "irecv", srcRank, tag, out=out, status=status)
-
-    def _start_message(
-        self, call: CallArgs, tensors: list[Tensor], name: str, *arguments: Any, **named: Any
-    ) -> Work:
-        start, status = getattr(self.comm, name), named.get("status")
-        finish = call.write_back if call.copies else None
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Sequence[Any] | None = None,
+    ) -> Any:
+        """Return a group of ``ranks``, as numbered in this one; None if this rank is not in it."""
+        members = list(ranks)
+        if not members or len(set(members) & set(range(self.size()))) != len(members):
+            raise ValueError(f"split_group needs distinct ranks below {self.size()}, not {members}")
+        name = group_name or f"{self._name}:split:{members}"
+        description = group_desc or f"{self._description}:split"
+        wanted = {device.type for device in device_types or self._device_types}
+        devices = [device for device in self.backend.devices if device in wanted]
+        others = None
+        if self._others and wanted.difference(devices):
+            options = opts if isinstance(opts, torch._C._distributed_c10d.Backend.Options) else None
+            others = self._others.split_group(members, timeout, options, name, description)
+        if self.rank() not in members:
+            return None
+        if not devices:
+            return others
+        seconds = self.backend.seconds if timeout is None else timeout.total_seconds() or None
         try:
-            stream = call.stream()
-            request = start(*arguments, **named, stream=stream)
+            backend = Backend(derive(self.comm, members, "split", seconds), devices, seconds)
         except Error as error:
             raise backend_error(error) from error
-        return self._work(call, stream, tensors, [request], finish, status=status)
+        store = dist.PrefixStore(f"{name}/", self._store)
+        group = ProcessGroupUcomm(store, backend, others, self.bound_device_id)
+        group._name, group._description = name, description
+        return group
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
-        """Start a receive from any rank. The work's ``source_rank()`` says which it was."""
-        return self.recv(tensors, ANY, tag)
+    # What the base class would ask of its C++ backends
 
-    # What the base class would ask of a C++ backend
+    @property
+    def _device_types(self) -> list[Any]:
+        further = self._others._device_types if self._others else []
+        return [*map(torch.device, self.backend.devices), *further]
 
-    supports_coalescing = supports_shrinking = supports_splitting = supports_time_estimate = False
+    def _others_on(self, device: Any) -> Any:
+        if self._others is None:
+            served = " and ".join(self.backend.devices)
+            raise RuntimeError(f"the group has no backend for {device.type}, only for {served}")
+        return self._others
 
-    def _get_backend(self, device: Any) -> "ProcessGroupUcomm":
-        """Return the group itself. This call is also its only way to learn of a ``device_id``."""
-        if device.type == "cuda" and device.index is not None:
-            self.streams.given_device = device
-        return self
+    def _get_backend(self, device: Any) -> Any:
+        device = torch.device(device) if isinstance(device, str) else device
+        if device.type not in self.backend.devices:
+            return self._others_on(device)._get_backend(device)
+        return self.backend if device.index is None else _BoundBackend(self.backend)
 
-    def supports_tensor_alloc(self, device: Any) -> bool:
-        """Return False, so that FSDP allocates its buffers itself."""
-        return False
+    def _get_sequence_number_for_group(self) -> int:
+        return self.backend.calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Do nothing: every rank counts from zero."""
 
     def getBackendName(self) -> str:
         """Return the backend's name, for ``name()``."""
-        return "ucomm"
+        return self.backend.name()
 
     def getGroupName(self) -> str:
         """The name under which PyTorch has registered the group."""
@@ -373,16 +221,35 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         """The store that the group was formed with."""
         return self._store
 
+    def _owners(self) -> list[Any]:
+        return [self.backend, self._others] if self._others else [self.backend]
+
     def set_timeout(self, timeout: timedelta) -> None:
         """Limit the waits of later calls; zero is no limit."""
-        self.seconds = timeout.total_seconds() or None
+        for owner in self._owners():
+            owner.set_timeout(timeout)
 
     def shutdown(self) -> None:
-        """Free the communicator. Pending work still completes."""
-        self.comm.free()
+        """Free the backends. Pending work still completes."""
+        for owner in self._owners():
+            owner.shutdown()
 
-    abort = shutdown
+    def abort(self) -> None:
+        """Free the backends without waiting for other ranks."""
+        for owner in self._owners():
+            owner.abort()
 
 
-def _is_inexact(tensor: Tensor) -> bool:
-    return bool(tensor.is_floating_point() or tensor.is_complex())
+class _BoundBackend:
+    """The backend as PyTorch finds it by a ``device_id``.
+
+    If it said there that it can split, ``new_group`` would hand it to NCCL as a parent.
+    """
+
+    supports_splitting = False
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)

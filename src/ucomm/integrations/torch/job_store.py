@@ -55,6 +55,10 @@ class JobStore(dist.Store):
         self._store = store
         self._prefix = prefix
 
+    def clone(self) -> "JobStore":
+        """Return the store itself, which threads can share."""
+        return self
+
     @_store_errors()
     def set(self, key: str, value: str | bytes) -> None:
         self._store.set(self._prefix + key, _as_bytes(value))

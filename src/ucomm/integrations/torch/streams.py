@@ -15,6 +15,7 @@ import torch
 
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.wait_any import wait_all
+from ucomm.integrations.torch.dynamo import never_compiled
 from ucomm.integrations.torch.work import Finish, FutureThread, Work, have_ended
 from ucomm.runtime.p2p.requests import Status
 
@@ -73,6 +74,7 @@ class GroupStreams:
             torch.cuda.current_stream(self.given_device or self.device).synchronize()
 
 
+@never_compiled
 class StreamWork(Work):
     """The work of calls with ``stream=``. Without requests, they are enqueued on it already."""
 
@@ -165,7 +167,7 @@ class StreamWork(Work):
         own = self._own_stream
         results = [request.wait(seconds, stream=own) for request in self._requests]
         for work in self._earlier:  # on which the ranks have agreed before
-            work._await(None)
+            work.settle(None)
         with self._lock, torch.cuda.stream(own):
             if self._end is None:
                 if not self._requests:
@@ -177,7 +179,8 @@ class StreamWork(Work):
                 self._finish, self._copies, self._earlier = None, (), ()
         return self._end
 
-    def _await(self, seconds: float | None) -> None:
+    def settle(self, seconds: float | None) -> None:
+        """Wait until the ranks have agreed, and enqueue what puts the results in place."""
         if self._error is None:
             with self._recording_errors():
                 self._finalize(seconds)
@@ -192,7 +195,7 @@ class StreamWork(Work):
             with self._recording_errors():
                 wait_all(self._requests)
             return True
-        self._await(None)
+        self.settle(None)
         return self._error is not None or bool(self._end.query())
 
     def _devices(self) -> list[Any]:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from ucomm.core.worker.request import Request
 from ucomm.core.worker.wait_any import wait_all
 from ucomm.errors import Error, TimeoutError
+from ucomm.integrations.torch.dynamo import never_compiled
 from ucomm.runtime.p2p.requests import Status
 
 Finish = Callable[[list[Any]], None]
@@ -40,6 +41,7 @@ def have_ended(requests: Sequence[Request[Any]]) -> bool:
     return all(request.test() or request._awaits_finished_ranks() for request in requests)
 
 
+@never_compiled
 class Work(dist.Work):
     """PyTorch's handle on ucomm requests, which progress by themselves. With none, it is done."""
 
@@ -66,12 +68,13 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the calls. After a timeout they go on, and can be waited for again."""
         if self._requests:
-            self._await(timeout.total_seconds() if timeout else self._seconds)
+            self.settle(timeout.total_seconds() if timeout else self._seconds)
         if self._error is not None:
             raise self._error
         return True
 
-    def _await(self, seconds: float | None) -> None:
+    def settle(self, seconds: float | None) -> None:
+        """Wait, and put the results in place. Keeps an error for `wait`, unless it is a timeout."""
         try:
             results = wait_all(self._requests, seconds)
             with self._lock:
@@ -95,7 +98,7 @@ class Work(dist.Work):
         if self._error is None:
             if not have_ended(self._requests):
                 return False
-            self._await(None)
+            self.settle(None)
         return True
 
     def is_success(self) -> bool:
@@ -168,7 +171,7 @@ class Work(dist.Work):
 
     def _fulfil(self, trigger: Any, error: Exception | None = None) -> None:
         if error is None:
-            self._await(None)
+            self.settle(None)
         self._set(trigger, error or self._error or self._outputs)
 
     def _set(self, trigger: Any, outcome: Any) -> None:

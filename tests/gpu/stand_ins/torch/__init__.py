@@ -10,10 +10,17 @@ import types
 import numpy as np
 import stand_in
 
+from torch import _C as _C
 from torch import cuda
 
+__version__ = (2, 13)  # the real one is a string that compares with tuples
 strided = object()
 inference_mode = no_grad = contextlib.nullcontext
+
+autograd = types.SimpleNamespace(_profiler_enabled=lambda: False)
+# There is no dispatcher, and so there are no operators.
+ops = types.SimpleNamespace(c10d=None)
+library = types.SimpleNamespace(Library=lambda namespace, kind: None)
 
 
 class dtype:
@@ -230,6 +237,8 @@ def from_numpy(host):
 
 
 def empty(shape, *, dtype=None, device):
+    if _ordinal_of(device) is None:
+        return from_numpy(np.empty(shape, dtype._numpy if dtype else np.float32))
     return Tensor._empty(shape, dtype._numpy if dtype else np.float32, _ordinal_of(device))
 
 

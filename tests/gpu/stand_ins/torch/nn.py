@@ -1,4 +1,14 @@
+import types
+
 from torch import Tensor
+
+
+class _DistributedDataParallel:
+    def _register_builtin_comm_hook(self, comm_hook_type):
+        raise NotImplementedError("a stand-in cannot train")
+
+
+parallel = types.SimpleNamespace(DistributedDataParallel=_DistributedDataParallel)
 
 
 class Parameter(Tensor):

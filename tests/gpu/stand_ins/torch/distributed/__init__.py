@@ -18,14 +18,24 @@ from torch.distributed.rendezvous import register_rendezvous_handler as register
 group = types.SimpleNamespace(WORLD=None)
 _world = group
 _names = itertools.count()
+AllreduceOptions = Options
+distributed_c10d = sys.modules[__name__]
 _TIMEOUT = timedelta(minutes=30)
+
+
+class BackendConfig:
+    def __init__(self, backend):
+        self._backend = backend
+
+    def get_device_backend_map(self):
+        return dict.fromkeys(["cpu", "cuda"], self._backend)
 
 
 def is_available():
     return True
 
 
-def _create(members, rank, size, timeout, device_id):
+def _new_process_group_helper(backend, members, rank, size, timeout, device_id):
     name = str(next(_names))
     if rank is None:
         return None
@@ -37,7 +47,7 @@ def _create(members, rank, size, timeout, device_id):
         group_id=name,
         global_ranks_in_group=members,
     )
-    made = Backend._creators[_world.backend](description, None)
+    made = Backend._creators[backend](description, None)
     # PyTorch binds the device to a group of its own, which it drops for one written in Python.
     if device_id and made._get_backend(device_id).supports_splitting:
         raise NotImplementedError("a stand-in cannot split")
@@ -49,13 +59,16 @@ def init_process_group(backend, init_method="env://", timeout=None, device_id=No
         raise ValueError("trying to initialize the default process group twice!")
     meet = _rendezvous_handlers[init_method.partition(":")[0]]
     _world.backend, (_world.store, rank, size) = backend, next(meet(init_method))
-    _world.WORLD = _create([], rank, size, timeout, device_id)
+    _world.WORLD = _new_process_group_helper(backend, [], rank, size, timeout, device_id)
 
 
 def new_group(ranks=None, timeout=None, device_id=None):
+    device_id = device_id or _world.WORLD.bound_device_id
     members = sorted(ranks or range(get_world_size()))
     rank = members.index(get_rank()) if get_rank() in members else None
-    return _create(members, rank, len(members), timeout, device_id)
+    return _new_process_group_helper(
+        _world.backend, members, rank, len(members), timeout, device_id
+    )
 
 
 def destroy_process_group(group=None):
@@ -133,6 +146,10 @@ def all_to_all_single(output, input, output_splits=(), input_splits=(), group=No
 
 def barrier(group=None, async_op=False):
     return _collective("barrier", [], group, async_op)
+
+
+def monitored_barrier(group=None, timeout=None, wait_all_ranks=False):
+    raise ValueError("only for Gloo")
 
 
 def isend(tensor, dst, group=None, tag=0):

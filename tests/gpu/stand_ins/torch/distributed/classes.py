@@ -5,6 +5,8 @@ import enum
 from datetime import timedelta
 from typing import Any, ClassVar
 
+from torch.utils import _python_dispatch
+
 
 class DistBackendError(RuntimeError):
     pass
@@ -59,6 +61,9 @@ class ProcessGroup:
 
     def size(self):
         return self.__size
+
+    def allreduce(self, tensors, op):
+        _python_dispatch.modes[-1].__torch_dispatch__("allreduce_", (), (tensors, self, op))
 
     def _get_backend(self, device):
         raise RuntimeError(f"No backend type associated with device type {device.type}")

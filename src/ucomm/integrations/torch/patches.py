@@ -1,0 +1,91 @@
+"""Wraps the three functions of PyTorch that no process group in Python can satisfy.
+
+Each wrapper passes calls on other groups to the original.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+
+def _is_ours(group: Any) -> bool:
+    return type(group).__module__ == "ucomm.integrations.torch.group"
+
+
+def _wrap(name: str, replacement: Callable[..., Any], *owners: Any) -> None:
+    """Replace a function by one that gets the original as its first argument."""
+    original = getattr(owners[0], name)
+
+    @functools.wraps(original)
+    def wrapper(*given: Any, **named: Any) -> Any:
+        return replacement(original, *given, **named)
+
+    for owner in owners:
+        setattr(owner, name, wrapper)
+
+
+def patch_monitored_barrier() -> None:
+    """Before 2.14, PyTorch refuses every backend whose name is not "gloo"."""
+
+    def monitored_barrier(
+        original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> Any:
+        chosen = group or dist.group.WORLD
+        if not _is_ours(chosen):
+            return original(group, timeout, wait_all_ranks)
+        if isinstance(timeout, float):
+            timeout = timedelta(seconds=timeout)
+        if timeout is not None:
+            c10d._check_valid_timeout(timeout)
+        return chosen.monitored_barrier(timeout, wait_all_ranks)
+
+    if torch.__version__ < (2, 14):
+        _wrap("monitored_barrier", monitored_barrier, c10d, dist)
+
+
+def patch_for_group(others: Any) -> None:
+    """Apply the patches that a new group needs. ``others`` holds its other backends, if any."""
+    _patch_builtin_hooks()
+    if others and any(
+        others._get_backend(each).supports_coalescing for each in others._device_types
+    ):
+        _patch_batches()
+
+
+@functools.cache
+def _patch_builtin_hooks() -> None:
+    """DDP's FP16 hook in C++ asserts that a future holds a C++ list, which Python cannot set."""
+
+    def register(original: Any, model: Any, comm_hook_type: Any) -> None:
+        group = model.process_group
+        if comm_hook_type != dist.BuiltinCommHookType.FP16_COMPRESS or not _is_ours(group):
+            original(model, comm_hook_type)
+            return
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+
+        model.logger._set_comm_hook_name(str(comm_hook_type))
+        dist._register_comm_hook(model.reducer, group, fp16_compress_hook)
+
+    _wrap("_register_builtin_comm_hook", register, torch.nn.parallel.DistributedDataParallel)
+
+
+@functools.cache
+def _patch_batches() -> None:
+    """PyTorch coalesces no batch on a subclass of ProcessGroup, and NCCL may then deadlock."""
+
+    def batch_isend_irecv(original: Any, p2p_op_list: Any) -> Any:
+        c10d._check_p2p_op_list(p2p_op_list)
+        group, device = p2p_op_list[0].group or dist.group.WORLD, p2p_op_list[0].tensor.device
+        if not (_is_ours(group) and group._get_backend(device).supports_coalescing):
+            return original(p2p_op_list)
+        with c10d._coalescing_manager(group, device, async_ops=True) as batch:
+            for each in p2p_op_list:
+                each.op(each.tensor, each.peer, group, each.tag)
+        return batch.works
+
+    _wrap("batch_isend_irecv", batch_isend_irecv, c10d, dist)

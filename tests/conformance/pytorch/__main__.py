@@ -1,0 +1,84 @@
+"""Runs the distributed tests in PyTorch's wheel, unedited, on ucomm and on Gloo.
+
+It fails if a case passes on Gloo but not on ucomm, unless differences.toml says why.
+"""
+
+import argparse
+import json
+import sys
+import textwrap
+import time
+import tomllib
+from collections import Counter
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from conformance.pytorch.suite import Suite
+
+DIFFERENCES = tomllib.loads(Path(__file__).with_name("differences.toml").read_text())
+BACKENDS = "ucomm", "gloo"
+
+
+def parse():
+    parser = argparse.ArgumentParser("scripts/torch-conformance", description=__doc__)
+    add = parser.add_argument
+    add("-n", dest="ranks", type=int, default=3, help="ranks (default: %(default)s)")
+    add("-k", dest="cases", action="append", help="only cases whose name contains this")
+    add("-j", dest="jobs", type=int, default=4, help="cases at a time (default: %(default)s)")
+    add("--limit", type=float, default=120, help="seconds for a case (default: %(default)s)")
+    add("--report", type=Path, help="write every case's result to this file, as JSON")
+    options = parser.parse_args()
+    if options.ranks < 2 or options.jobs < 1:
+        parser.error("-n needs at least 2, and -j at least 1")
+    return options
+
+
+def run_all(suite, names, options):
+    """Yield each case's name, backend and result as it ends."""
+    waiting = [(name, backend) for name in reversed(names) for backend in BACKENDS]
+    running = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < options.jobs:
+                case = waiting.pop()
+                running[case] = suite.start(*case), time.monotonic() + options.limit
+            ended = wait([job.reader for job, _ in running.values()], 1)
+            for case, (job, deadline) in list(running.items()):
+                if job.reader in ended or time.monotonic() > deadline:
+                    yield *case, running.pop(case)[0].finish()
+    finally:
+        for job, _ in running.values():
+            job.finish()
+
+
+def main():
+    options = parse()
+    suite = Suite(options.ranks)
+    names = [name for name in suite.names if any(text in name for text in options.cases or [""])]
+    if not names:
+        sys.exit("scripts/torch-conformance: -k matches no case")
+    results, faults = {name: {} for name in names}, 0
+    for name, backend, result in run_all(suite, names, options):
+        results[name][backend] = result
+        if len(results[name]) < len(BACKENDS):
+            continue
+        ours, theirs = (results[name][each] for each in BACKENDS)
+        if ours.outcome != theirs.outcome or ours.outcome == "failed":
+            print(f"{name}: {ours.outcome} on ucomm, {theirs.outcome} on Gloo", flush=True)
+        if theirs.outcome == "passed" != ours.outcome:
+            faults += name not in DIFFERENCES
+            print(textwrap.indent(DIFFERENCES.get(name, ours.detail.rstrip()), "    "), flush=True)
+    if options.report:
+        options.report.write_text(json.dumps(results, indent=1))
+    version = sys.modules["torch"].__version__
+    print(f"\nPyTorch {version} on {options.ranks} ranks, {len(names)} cases")
+    counts = [Counter(each[backend].outcome for each in results.values()) for backend in BACKENDS]
+    print(f"{'':8}{'ucomm':>7}{'Gloo':>7}")
+    for outcome in "passed", "failed", "skipped":
+        print(f"{outcome:8}{counts[0][outcome]:7}{counts[1][outcome]:7}")
+    print(f"{faults} pass on Gloo only, for no known reason")
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
