@@ -110,6 +110,22 @@ def test_the_operators_can_be_called_directly(on_torch):
     on_torch(direct)
 
 
+def test_a_graph_can_wait_for_a_collective_that_was_started_before_it(on_torch):
+    def in_flight(rank):
+        from torch.distributed import _functional_collectives as functional
+
+        count = torch._C._distributed_c10d._get_work_registry_size
+        before, x, y = count(), values(rank, 2), values(rank, 2)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(x, async_op=True)
+            work = dist.all_reduce(y, async_op=True)
+            assert count() == before + 2
+            assert torch.equal(torch.ops._c10d_functional.wait_tensor(x), total(2))
+            assert work.wait() and count() == before
+
+    on_torch(in_flight)
+
+
 @pytest.mark.slow
 def test_compiled_training_has_gloos_losses(on_torch):
     def compare(rank):
@@ -125,6 +141,9 @@ def test_compiled_training_has_gloos_losses(on_torch):
 @pytest.mark.slow
 def test_collectives_are_compiled_whole_or_between_graphs(on_torch):
     def compare(rank):
+        import torch  # Dynamo cannot trace the lazy modules
+        import torch.distributed as dist
+
         def whole(x, group):
             x, parts = x + 1, [torch.empty(2) for _ in range(SIZE)]
             dist.all_reduce(x, group=group)
@@ -182,10 +201,13 @@ def test_results_are_in_place_with_nobody_waiting(on_torch):
     def unattended(rank):
         for _ in range(20):
             x, mean = values(rank, 3, 4).t(), torch.tensor([3 * rank])
+            large = torch.ones(1_000_000)
             dist.all_reduce(x, async_op=True)
+            dist.all_reduce(large, async_op=True)
             dist.all_reduce(mean, dist.ReduceOp.AVG, async_op=True)
             dist.barrier()
             assert torch.equal(x, total(3, 4).t()) and mean.item() == 3
+            assert large[-1] == large.min() == SIZE
         x, received = values(rank, 3, 4).t(), torch.zeros(3, 4).t()
         dist.all_reduce(x, async_op=True)
         dist.irecv(received, (rank - 1) % SIZE)

@@ -10,6 +10,7 @@ import textwrap
 import time
 import tomllib
 from collections import Counter
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -25,11 +26,13 @@ def parse():
     add("-n", dest="ranks", type=int, default=3, help="ranks (default: %(default)s)")
     add("-k", dest="cases", action="append", help="only cases whose name contains this")
     add("-j", dest="jobs", type=int, default=4, help="cases at a time (default: %(default)s)")
+    add("--every", type=int, default=1, help="run only every so many cases")
+    add("--first", type=int, default=0, help="the index of the case to start with")
     add("--limit", type=float, default=120, help="seconds for a case (default: %(default)s)")
     add("--report", type=Path, help="write every case's result to this file, as JSON")
     options = parser.parse_args()
-    if options.ranks < 2 or options.jobs < 1:
-        parser.error("-n needs at least 2, and -j at least 1")
+    if options.ranks < 2 or min(options.jobs, options.every) < 1:
+        parser.error("-n needs at least 2, and -j and --every at least 1")
     return options
 
 
@@ -51,33 +54,40 @@ def run_all(suite, names, options):
             job.finish()
 
 
+def compare(name, ours, theirs):
+    """Print what is remarkable about a case, and return whether it is a fault of ucomm's."""
+    if ours.outcome != theirs.outcome or ours.outcome == "failed":
+        print(f"{name}: {ours.outcome} on ucomm, {theirs.outcome} on Gloo", flush=True)
+    if theirs.outcome != "passed" or ours.outcome == "passed":
+        return False
+    print(textwrap.indent(DIFFERENCES.get(name, ours.detail.rstrip()), "    "), flush=True)
+    return name not in DIFFERENCES
+
+
 def main():
     options = parse()
     suite = Suite(options.ranks)
     names = [name for name in suite.names if any(text in name for text in options.cases or [""])]
+    names = names[options.first :: options.every]
     if not names:
-        sys.exit("scripts/torch-conformance: -k matches no case")
-    results, faults = {name: {} for name in names}, 0
-    for name, backend, result in run_all(suite, names, options):
-        results[name][backend] = result
-        if len(results[name]) < len(BACKENDS):
-            continue
-        ours, theirs = (results[name][each] for each in BACKENDS)
-        if ours.outcome != theirs.outcome or ours.outcome == "failed":
-            print(f"{name}: {ours.outcome} on ucomm, {theirs.outcome} on Gloo", flush=True)
-        if theirs.outcome == "passed" != ours.outcome:
-            faults += name not in DIFFERENCES
-            print(textwrap.indent(DIFFERENCES.get(name, ours.detail.rstrip()), "    "), flush=True)
+        sys.exit("scripts/torch-conformance: no case is chosen")
+    halves, results, faults = {name: {} for name in names}, {}, 0
+    with suppress(KeyboardInterrupt):  # the counts so far are still worth having
+        for name, backend, result in run_all(suite, names, options):
+            halves[name][backend] = result
+            if len(halves[name]) == len(BACKENDS):
+                results[name] = halves[name]
+                faults += compare(name, *(results[name][each] for each in BACKENDS))
     if options.report:
         options.report.write_text(json.dumps(results, indent=1))
     version = sys.modules["torch"].__version__
-    print(f"\nPyTorch {version} on {options.ranks} ranks, {len(names)} cases")
+    print(f"\nPyTorch {version} on {options.ranks} ranks, {len(results)} of {len(names)} cases")
     counts = [Counter(each[backend].outcome for each in results.values()) for backend in BACKENDS]
     print(f"{'':8}{'ucomm':>7}{'Gloo':>7}")
     for outcome in "passed", "failed", "skipped":
         print(f"{outcome:8}{counts[0][outcome]:7}{counts[1][outcome]:7}")
     print(f"{faults} pass on Gloo only, for no known reason")
-    return 1 if faults else 0
+    return 1 if faults or len(results) < len(names) else 0
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """Loads the tests that ship in PyTorch's wheel, and runs one of them on a backend.
 
-Their decorators choose by the backend's name, so they are loaded as for Gloo, and the name changes
-afterwards. Both backends thus get the same cases. Ranks are forked, since importing PyTorch takes
-much longer than a case.
+They choose what to do by the backend's name, so ucomm's passes for Gloo's, and both get the same
+cases. Ranks are forked, since importing PyTorch takes much longer than a case.
 """
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -23,6 +23,19 @@ class Result(NamedTuple):
     detail: str = ""
 
 
+class LikeGloo(str):
+    """A backend's name that also equals "gloo"."""
+
+    def __eq__(self, other):
+        return other in ("gloo", str(self))
+
+    def __ne__(self, other):
+        return not self == other
+
+    def __hash__(self):
+        return hash("gloo")
+
+
 class Suite:
     def __init__(self, ranks):
         os.environ.update(BACKEND="gloo", WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
@@ -37,16 +50,14 @@ class Suite:
 
         self._cases = Cases
         self.names = unittest.defaultTestLoader.getTestCaseNames(Cases)
+        gc.freeze()  # or each rank's collections would copy all of PyTorch's pages
 
     def start(self, name, backend):
         """Start a case in a process group of its own, and return its handle."""
         return Running(lambda: self._run(name, backend))
 
     def _run(self, name, backend):
-        self._module.BACKEND = os.environ["BACKEND"] = backend
-        for backends in self._module.DistTestCases.backend_feature.values():
-            if "gloo" in backends:
-                backends.add(backend)
+        self._module.BACKEND = LikeGloo(backend)
         result = unittest.TestResult()
         unittest.TestSuite([self._cases(name)]).run(result)
         if problems := result.errors + result.failures:

@@ -92,9 +92,12 @@ class Backend:
         """Wrap requests that have started, on the CPU or on a stream."""
         common = list(outputs), requests, call.seconds, finish
         if stream is None:
-            return Work(*common, future_thread, status)
-        copies = [copy for _, copy in call.copies]
-        return StreamWork(self.streams, stream, *common, copies, future_thread, status)
+            work = Work(*common, future_thread, status)
+        else:
+            copies = [copy for _, copy in call.copies]
+            work = StreamWork(self.streams, stream, *common, copies, future_thread, status)
+        work.register_in_flight()
+        return work
 
     # Reductions
 

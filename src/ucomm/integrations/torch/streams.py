@@ -123,9 +123,7 @@ class StreamWork(Work):
         self.order_current_stream(seconds)
         if timeout:
             self.await_gpu(seconds)
-        if self._error is not None:
-            raise self._error
-        return True
+        return self._conclude()
 
     def await_gpu(self, seconds: float | None = None) -> None:
         """Wait on the host for the results, raising nothing but a timeout."""

@@ -23,13 +23,17 @@ Finish = Callable[[list[Any]], None]
 
 _SECONDS_FOR_CALLBACKS = 5.0  # at exit
 
+_c10d = torch._C._distributed_c10d
 _busy: set[threading.Thread] = set()  # those that are inside PyTorch
 _exiting = False
 
 
 def backend_error(error: Error) -> Exception:
     """Convert ucomm's error to PyTorch's, since programs written for Gloo catch RuntimeError."""
-    converted: Exception = dist.DistBackendError(f"ucomm.{type(error).__name__}: {error}")
+    text = f"ucomm.{type(error).__name__}: {error}"
+    if isinstance(error, TimeoutError):
+        text += " (the limit is the timeout of the call, or else of its process group)"
+    converted: Exception = dist.DistBackendError(text)
     return converted
 
 
@@ -63,12 +67,27 @@ class Work(dist.Work):
         self._status = status
         self._error: Exception | None = None
         self._future: Any = None
+        self._is_registered = False
         self._lock = threading.Lock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Wait for the calls. After a timeout they go on, and can be waited for again."""
         if self._requests:
             self.settle(timeout.total_seconds() if timeout else self._seconds)
+        return self._conclude()
+
+    def register_in_flight(self) -> None:
+        """Let compiled code wait for the outputs, if the program has asked PyTorch for that."""
+        if _c10d._allow_inflight_collective_as_graph_input():
+            self._is_registered = True
+            for tensor in self._outputs:
+                _c10d._register_work(tensor, self)
+
+    def _conclude(self) -> bool:
+        if self._is_registered:
+            self._is_registered = False
+            for tensor in self._outputs:  # the only way out of PyTorch's registry
+                torch.ops._c10d_functional.wait_tensor(tensor)
         if self._error is not None:
             raise self._error
         return True

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+_distributed_c10d = SimpleNamespace(_allow_inflight_collective_as_graph_input=lambda: False)
 _dynamo = SimpleNamespace(
     eval_frame=SimpleNamespace(
         _FrameAction=SimpleNamespace(SKIP="skip"),
