@@ -259,7 +259,9 @@ def test_a_future_completes_with_nobody_waiting_and_its_callback_may_wait_for_an
 def test_subgroups_work_side_by_side_and_only_members_need_make_them(on_torch):
     def groups(rank):
         members = [[0, 1], [1, 2], [2], [2, 0]]
-        made = [dist.new_group(ranks, sort_ranks=False) for ranks in members]
+        unsorted = {"sort_ranks": False} if torch.__version__ >= (2, 13) else {}
+        members = members if unsorted else [sorted(ranks) for ranks in members]
+        made = [dist.new_group(ranks, **unsorted) for ranks in members]
         mine = [(ranks, group) for ranks, group in zip(members, made) if rank in ranks]  # noqa: B905
         xs = [torch.tensor(10**rank) for _ in mine]
         works = [dist.all_reduce(x, group=mine[i][1], async_op=True) for i, x in enumerate(xs)]
@@ -362,8 +364,12 @@ def test_functional_collectives_and_distributed_tensors_work(on_torch):
         world, everybody = dist.group.WORLD, [values(each, 3) for each in range(SIZE)]
         x = everybody[rank]
         assert torch.equal(calls.all_reduce(x, "sum", world), sum(everybody))
-        assert torch.equal(calls.all_gather_single(x, 0, world), torch.cat(everybody))
-        assert calls.reduce_scatter_single(x, "sum", 0, world).item() == sum(everybody)[rank]
+        form = "single" if torch.__version__ >= (2, 13) else "tensor"
+        gather, scatter = (
+            getattr(calls, f"{name}_{form}") for name in ("all_gather", "reduce_scatter")
+        )
+        assert torch.equal(gather(x, 0, world), torch.cat(everybody))
+        assert scatter(x, "sum", 0, world).item() == sum(everybody)[rank]
         exchanged = calls.all_to_all_single(x, None, None, world)
         assert exchanged.tolist() == [part[rank] for part in everybody]
         mesh, a, b = init_device_mesh("cpu", (SIZE,)), values(1, 4, 6), values(2, 6, 5)
@@ -390,7 +396,7 @@ def test_misuse_is_refused_before_anything_is_sent(on_torch):
             (ValueError, "add up to", lambda: dist.all_to_all_single(x, x, [1] * 3, [1] * 3)),
             (ValueError, "root", lambda: dist.broadcast(x, group_src=3)),
             (TypeError, "band", lambda: dist.all_reduce(x, dist.ReduceOp.BAND)),
-            (ValueError, "PREMUL", lambda: dist.all_reduce(x, dist.ReduceOp.PREMUL_SUM(2.0))),
+            (ValueError, "PREMUL", lambda: dist.all_reduce(x, dist._make_nccl_premul_sum(2.0))),
             (TypeError, "float8", lambda: dist.all_reduce(x.to(torch.float8_e5m2))),
             (TypeError, "sparse", lambda: dist.broadcast(x.to_sparse(), 0)),
             (ValueError, "summed", lambda: dist.all_reduce(x.to_sparse(), dist.ReduceOp.MAX)),
@@ -468,7 +474,8 @@ def test_training_has_gloos_losses(on_torch, kind):
 def test_a_backward_pass_that_a_rank_skips_raises(on_torch):
     def skip(rank):
         group = dist.new_group()
-        model = ddp(make_model(rank), group, forward_sync_buffers=False)
+        option = "forward_sync_buffers" if torch.__version__ >= (2, 13) else "broadcast_buffers"
+        model = ddp(make_model(rank), group, **{option: False})
         with pytest.raises(RuntimeError, match=r"(?s)MismatchError.*barrier"):
             dist.barrier(group) if rank == 2 else train(rank, model, steps=1)
         dist.destroy_process_group(group)

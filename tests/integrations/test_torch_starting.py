@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.networks import ISOLATED, Network
+from support.pytorch import ENVIRONMENT
 
 pytestmark = pytest.mark.libraries
 
@@ -26,7 +27,7 @@ def test_the_example_has_the_same_losses_on_ucomm_and_on_gloo(start):
         for sys.argv[1:] in [], ["--backend=gloo"]:
             runpy.run_path({str(EXAMPLE)!r}, run_name="__main__")
     """
-    job = start("-m", "ucomm.run", "-n", 2, "-c", code, env={"GLOO_SOCKET_IFNAME": "lo"})
+    job = start("-m", "ucomm.run", "-n", 2, "-c", code, env=ENVIRONMENT)
     output = output_of(job)
     ours, expected = (
         [float(loss) for loss in re.findall(rf"loss (\S+) on {backend}", output)]
@@ -77,7 +78,7 @@ def test_spawned_processes_form_groups_in_turn_and_beside_gloo(start, tmp_path):
             torch.multiprocessing.spawn(main, nprocs=2)
     """
     script.write_text(textwrap.dedent(code))
-    job = start(script, tmp_path / "store", before=ISOLATED, env={"GLOO_SOCKET_IFNAME": "lo"})
+    job = start(script, tmp_path / "store", before=ISOLATED, env=ENVIRONMENT)
     output = output_of(job)
     assert re.search(r"RankFailedError: allreduce.*rank 1", output), output
     assert "timed out forming a group of 2, waiting for rank 1" in output
@@ -123,7 +124,7 @@ def test_installing_ucomm_changes_nothing_for_other_programs(python):
         dist.init_process_group("ucomm", "ucomm://")
         print(dist.get_world_size())
     """
-    assert python(code, env={"GLOO_SOCKET_IFNAME": "lo"}).succeed() == "gloo\n1\n"
+    assert python(code, env=ENVIRONMENT).succeed() == "gloo\n1\n"
 
 
 def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
@@ -156,7 +157,7 @@ def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
         assert totals == [2, 2, 2, 2, 1, 1, 2]
         dist.destroy_process_group()
     """
-    output_of(start("-m", "ucomm.run", "-n", 2, "-c", code))
+    output_of(start("-m", "ucomm.run", "-n", 2, "-c", code, env=ENVIRONMENT))
 
 
 def test_the_gpu_benchmarks_ddp_step_is_right_on_both_backends(start):

@@ -3,6 +3,7 @@
 import time
 import warnings
 from datetime import timedelta
+from importlib.util import find_spec
 
 import pytest
 from support.pytorch import dist, gloo, torch, values
@@ -43,6 +44,10 @@ def calls(rank, group, device="cpu"):
     sent.wait()
     dist.barrier(group)
     return [*own[:2], *own[2:3] * (rank == 1), *own[3:], *wide, *lists[0], *lists[1]]
+
+
+def test_the_ranks_have_the_release_that_pythonpath_leads_to(on_torch):
+    assert on_torch(lambda rank: torch.__file__) == [find_spec("torch").origin] * SIZE
 
 
 def test_the_profiler_sees_the_operators_that_it_sees_on_gloo(on_torch):
@@ -269,7 +274,7 @@ def test_a_monitored_barrier_names_the_missing_rank(on_torch):
         if rank != 2:
             dist.monitored_barrier(dist.new_group([0, 1]))
             with pytest.raises(RuntimeError, match=r"TimeoutError.*\b2\b"):
-                dist.monitored_barrier(group, timedelta(seconds=0.2))
+                dist.monitored_barrier(group, timedelta(seconds=0.2 * rank))
         else:
             dist.new_group([0, 1])
         dist.barrier()

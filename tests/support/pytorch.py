@@ -1,6 +1,7 @@
 """Jobs whose ranks have joined PyTorch's default group. Only the ranks import PyTorch."""
 
 import importlib
+import os
 import sys
 
 import cloudpickle
@@ -8,6 +9,15 @@ import pytest
 
 from support import nccl
 from support.device_process import device_environment
+from support.jobs import TESTS
+
+# The ranks keep PYTHONPATH, which may lead to another release of PyTorch.
+_PATH = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": _PATH}
+_IN_2_11 = {
+    "all_gather_single": "all_gather_into_tensor",
+    "reduce_scatter_single": "reduce_scatter_tensor",
+}
 
 
 class _Later:
@@ -17,7 +27,10 @@ class _Later:
     def __getattr__(self, attribute):
         if attribute.startswith("_") and attribute != "_C":
             raise AttributeError(attribute)
-        return getattr(importlib.import_module(self._name), attribute)
+        module = importlib.import_module(self._name)
+        if not hasattr(module, attribute):
+            attribute = _IN_2_11.get(attribute, attribute)
+        return getattr(module, attribute)
 
 
 torch, dist = _Later("torch"), _Later("torch.distributed")
@@ -65,7 +78,7 @@ def on_torch(job):
     """``on_torch(function, *args)`` gives ``function(rank, *args)`` of three ranks."""
 
     def run(function, *args):
-        joined = job(3, environment={"GLOO_SOCKET_IFNAME": "lo"}, prepare=_join)
+        joined = job(3, environment=ENVIRONMENT, prepare=_join)
         cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
         return joined.run(_call, function, args)
 

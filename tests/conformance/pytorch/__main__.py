@@ -20,19 +20,23 @@ DIFFERENCES = tomllib.loads(Path(__file__).with_name("differences.toml").read_te
 BACKENDS = "ucomm", "gloo"
 
 
+def span(text):
+    start, stop = text.split(":")
+    return slice(int(start or 0), int(stop) if stop else None)
+
+
 def parse():
     parser = argparse.ArgumentParser("scripts/torch-conformance", description=__doc__)
     add = parser.add_argument
-    add("-n", dest="ranks", type=int, default=3, help="ranks (default: %(default)s)")
+    add("-n", dest="ranks", type=int, default=2, help="ranks (default: %(default)s)")
     add("-k", dest="cases", action="append", help="only cases whose name contains this")
     add("-j", dest="jobs", type=int, default=4, help="cases at a time (default: %(default)s)")
-    add("--every", type=int, default=1, help="run only every so many cases")
-    add("--first", type=int, default=0, help="the index of the case to start with")
+    add("--part", type=span, default=":", help="only these places in the list, such as 0:100")
     add("--limit", type=float, default=120, help="seconds for a case (default: %(default)s)")
     add("--report", type=Path, help="write every case's result to this file, as JSON")
     options = parser.parse_args()
-    if options.ranks < 2 or min(options.jobs, options.every) < 1:
-        parser.error("-n needs at least 2, and -j and --every at least 1")
+    if options.ranks < 2 or options.jobs < 1:
+        parser.error("-n needs at least 2, and -j at least 1")
     return options
 
 
@@ -68,7 +72,7 @@ def main():
     options = parse()
     suite = Suite(options.ranks)
     names = [name for name in suite.names if any(text in name for text in options.cases or [""])]
-    names = names[options.first :: options.every]
+    names = names[options.part]
     if not names:
         sys.exit("scripts/torch-conformance: no case is chosen")
     halves, results, faults = {name: {} for name in names}, {}, 0

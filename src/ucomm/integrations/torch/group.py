@@ -24,6 +24,7 @@ _count_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch.autograd._profiler_enabled
 _AllreduceOptions = dist.AllreduceOptions
 _SUM = dist.ReduceOp.SUM
+_MOMENT = timedelta(milliseconds=1)
 
 
 def derive(parent: Comm, members: list[int], name: str, seconds: float | None) -> Comm:
@@ -135,7 +136,9 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     ) -> None:
         """Run a barrier on the CPU's backend, which names the ranks that miss the timeout."""
         owner = self.backend if self._serves_cpu else self._others_on(torch.device("cpu"))
-        owner.monitored_barrier(timeout or self.backend.options._timeout, wait_all_ranks)
+        # Here, as on Gloo, zero is a limit and not the absence of one.
+        limit = self.backend.options._timeout if timeout is None else max(timeout, _MOMENT)
+        owner.monitored_barrier(limit, wait_all_ranks)
 
     def split_group(
         self,
