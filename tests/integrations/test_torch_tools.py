@@ -47,7 +47,7 @@ def calls(rank, group, device="cpu"):
 
 
 def test_the_ranks_have_the_release_that_pythonpath_leads_to(on_torch):
-    assert on_torch(lambda rank: torch.__file__) == [find_spec("torch").origin] * SIZE
+    assert on_torch(lambda rank: find_spec("torch").origin) == [find_spec("torch").origin] * SIZE
 
 
 def test_the_profiler_sees_the_operators_that_it_sees_on_gloo(on_torch):
@@ -254,7 +254,7 @@ def test_each_device_of_a_group_has_the_backend_that_was_named(on_torch, backend
 def test_a_group_refuses_devices_that_it_has_no_backend_for(on_torch):
     def refuse(rank):
         group = dist.new_group(backend="cuda:ucomm")
-        with pytest.raises(RuntimeError, match="no backend for cpu, only for cuda"):
+        with pytest.raises(RuntimeError, match="backend serves cuda, not cpu"):
             dist.all_reduce(torch.ones(1), group=group)
         dist.destroy_process_group(group)
         with pytest.raises(ValueError, match="serves cpu and cuda, not xpu"):

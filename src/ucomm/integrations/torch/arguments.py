@@ -106,7 +106,7 @@ class CallArgs:
                     self.seconds = option.total_seconds()
             elif isinstance(option, int):
                 self.root = option
-            elif isinstance(option, dist.ReduceOp | _KINDS):
+            elif isinstance(option, dist.ReduceOp):
                 self.kind = option
             elif option is not None:
                 raise TypeError(f"{name}: {option!r} is no options object, root, op or timeout")

@@ -11,7 +11,7 @@ from torch import Tensor
 from ucomm.comm.communicator import Comm
 from ucomm.core.worker.request import Request
 from ucomm.errors import Error, MismatchError
-from ucomm.integrations.torch.arguments import CallArgs, NeedsDispatch, as_numpy
+from ucomm.integrations.torch.arguments import CallArgs, as_numpy
 from ucomm.integrations.torch.streams import GroupStreams, StreamWork
 from ucomm.integrations.torch.work import Finish, FutureThread, Work, backend_error
 from ucomm.runtime.p2p.requests import Status
@@ -202,8 +202,6 @@ class Backend:
     def barrier(self, *options: Any, **named: Any) -> Work:
         """Wait for the group's earlier collectives, for every rank, and for its current stream."""
         call = CallArgs("barrier", self, options, named)
-        if call.named_device is not None and call.named_device.type not in self.devices:
-            raise NeedsDispatch(call.name, call.named_device)
         unfinished = self._unfinished.copy()
         has_gpu = (self.streams.device or self.streams.given_device) is not None
         if not (unfinished or has_gpu):

@@ -33,19 +33,29 @@ def derive(parent: Comm, members: list[int], name: str, seconds: float | None) -
     return comm_of(team_calls.create_group(parent._team, members, key, seconds))
 
 
+def _device_in(arguments: Any) -> Any:
+    """Return the device of a call's first tensor, or the one that a barrier's options name."""
+    if isinstance(arguments, list | tuple):
+        return next((device for each in arguments if (device := _device_in(each))), None)
+    return getattr(arguments, "device", None)
+
+
 def _routed(name: str, older_name: str = "") -> Callable[..., Any]:
     """Make the group's method for one of the backend's. ``older_name`` is PyTorch 2.11's."""
     run = getattr(Backend, name)
 
     @functools.wraps(run, assigned=("__name__", "__doc__"))
     def method(self: "ProcessGroupUcomm", *given: Any, **named: Any) -> Any:
+        if self._others is not None:
+            device = _device_in([*given, *named.values()])
+            if device is not None and device.type not in ("meta", *self.backend.devices):
+                return getattr(self._others, older_name or name)(*given, **named)
         if not (_count_modes() or _is_profiling()):
             try:
                 return run(self.backend, *given, **named)
             except NeedsDispatch as refusal:
-                device = refusal.device
-            if device is not None and device.type != "meta":
-                return getattr(self._others_on(device), older_name or name)(*given, **named)
+                if refusal.device is not None and refusal.device.type != "meta":
+                    raise self._no_backend(refusal.device) from None
         return operators.call(self, name, given, named)
 
     return method
@@ -182,10 +192,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         further = self._others._device_types if self._others else []
         return [*map(torch.device, self.backend.devices), *further]
 
+    def _no_backend(self, device: Any) -> RuntimeError:
+        served = " and ".join(self.backend.devices)
+        return RuntimeError(f"this group's ucomm backend serves {served}, not {device.type}")
+
     def _others_on(self, device: Any) -> Any:
         if self._others is None:
-            served = " and ".join(self.backend.devices)
-            raise RuntimeError(f"the group has no backend for {device.type}, only for {served}")
+            raise self._no_backend(device)
         return self._others
 
     def _get_backend(self, device: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Wraps the three functions of PyTorch that no process group in Python can satisfy.
+"""Wraps the few functions of PyTorch that no process group in Python can satisfy.
 
 Each wrapper passes calls on other groups to the original.
 """
@@ -51,6 +51,8 @@ def patch_monitored_barrier() -> None:
 def patch_for_group(others: Any) -> None:
     """Apply the patches that a new group needs. ``others`` holds its other backends, if any."""
     _patch_builtin_hooks()
+    if torch.__version__ < (2, 13):
+        _patch_dynamo()
     if others and any(
         others._get_backend(each).supports_coalescing for each in others._device_types
     ):
@@ -72,6 +74,18 @@ def _patch_builtin_hooks() -> None:
         dist._register_comm_hook(model.reducer, group, fp16_compress_hook)
 
     _wrap("_register_builtin_comm_hook", register, torch.nn.parallel.DistributedDataParallel)
+
+
+@functools.cache
+def _patch_dynamo() -> None:
+    """In 2.11, Dynamo takes no subclass of ProcessGroup for a group."""
+    from torch._dynamo.variables import distributed
+
+    def is_process_group(original: Any, value: object) -> bool:
+        return _is_ours(value) or bool(original(value))
+
+    if variable := getattr(distributed, "ProcessGroupVariable", None):
+        _wrap("is_process_group", is_process_group, variable)
 
 
 @functools.cache
