@@ -25,7 +25,11 @@ class _Later:
         self._name = name
 
     def __getattr__(self, attribute):
-        if attribute.startswith("_") and attribute != "_C":
+        if attribute.startswith("_") and attribute not in (
+            "_C",
+            "__version__",
+            "_make_nccl_premul_sum",
+        ):
             raise AttributeError(attribute)
         module = importlib.import_module(self._name)
         if not hasattr(module, attribute):
