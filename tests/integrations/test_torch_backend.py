@@ -53,7 +53,12 @@ def each_collective(rank, make, options):
     yield "uneven all_to_all_single", [out], work
     out = [make(9, 4, 5) for _ in range(SIZE)]
     parts = [make(rank + 3 * each, 4, 5) for each in range(SIZE)]
-    yield "all_to_all", out, dist.all_to_all(out, parts, **options)
+    if "group" in options and torch.__version__ < (2, 13):  # whose Gloo takes no lists
+        whole = torch.stack(out)
+        out, work = list(whole), dist.all_to_all_single(whole, torch.stack(parts), **options)
+    else:
+        work = dist.all_to_all(out, parts, **options)
+    yield "all_to_all", out, work
     yield "barrier", [], dist.barrier(**options)
 
 

@@ -267,17 +267,16 @@ def test_a_group_refuses_devices_that_it_has_no_backend_for(on_torch):
 
 def test_a_monitored_barrier_names_the_missing_rank(on_torch):
     def monitor(rank):
-        group = dist.new_group()
+        group, pair = dist.new_group(), dist.new_group([0, 1])
         with warnings.catch_warnings(action="error"):
             dist.monitored_barrier()
         dist.monitored_barrier(group, timedelta(seconds=60), wait_all_ranks=True)
         if rank != 2:
-            dist.monitored_barrier(dist.new_group([0, 1]))
+            dist.monitored_barrier(pair)
             with pytest.raises(RuntimeError, match=r"TimeoutError.*\b2\b"):
                 dist.monitored_barrier(group, timedelta(seconds=0.2 * rank))
-        else:
-            dist.new_group([0, 1])
         dist.barrier()
+        dist.destroy_process_group(pair)
         dist.destroy_process_group(group)
 
     on_torch(monitor)
