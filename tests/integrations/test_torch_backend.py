@@ -283,6 +283,8 @@ def test_subgroups_work_side_by_side_and_only_members_need_make_them(on_torch):
             xs.append(torch.tensor(rank))
             dist.broadcast(xs[-1], 2, pair)
             dist.destroy_process_group(pair)
+        else:  # PyTorch 2.14 names later groups by how many each rank has made
+            dist.destroy_process_group(dist.new_group([0], use_local_synchronization=True))
         return [x.item() for x in xs]
 
     assert on_torch(groups) == [[11, 101], [11, 110, 2], [110, 100, 101, 2]]
