@@ -51,7 +51,7 @@ OPERATORS = {
 # only selects the device.
 _OPTIONS = frozenset(
     """process_group tensor reduce_op root_rank root_tensor sparse_indices device_ids async_op
-    timeout wait_all_ranks""".split()  # noqa: SIM905
+    timeout wait_all_ranks config""".split()  # noqa: SIM905
 )
 _TITLES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 
@@ -76,6 +76,7 @@ def call(group: Any, method: str, given: Sequence[Any], named: dict[str, Any]) -
         "async_op": not parsed.blocking,
         "timeout": -1 if parsed.seconds is None else max(1, round(1000 * parsed.seconds)),
         "wait_all_ranks": False,
+        "config": None,  # NCCL's, from PyTorch 2.16
     }
     if not data:
         device = parsed.named_device or group.backend.devices[0]

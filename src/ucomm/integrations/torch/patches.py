@@ -51,6 +51,8 @@ def patch_monitored_barrier() -> None:
 def patch_for_group(others: Any) -> None:
     """Apply the patches that a new group needs. ``others`` holds its other backends, if any."""
     _patch_builtin_hooks()
+    if hasattr(c10d, "_maybe_attach_flight_recorder"):
+        _patch_flight_recorder()
     if torch.__version__ < (2, 13):
         _patch_dynamo()
     if others and any(
@@ -74,6 +76,17 @@ def _patch_builtin_hooks() -> None:
         dist._register_comm_hook(model.reducer, group, fp16_compress_hook)
 
     _wrap("_register_builtin_comm_hook", register, torch.nn.parallel.DistributedDataParallel)
+
+
+@functools.cache
+def _patch_flight_recorder() -> None:
+    """From 2.15, PyTorch hooks its flight recorder to a group's C++ backend, and ours has none."""
+
+    def attach(original: Any, group: Any, *given: Any) -> None:
+        if not _is_ours(group):
+            original(group, *given)
+
+    _wrap("_maybe_attach_flight_recorder", attach, c10d)
 
 
 @functools.cache
