@@ -317,6 +317,7 @@ def test_bad_arguments_are_named(comm):
         (TypeError, "comm must be a ucomm.Comm", lambda x: ujax.allgather(x, comm=0)),
         (ValueError, "root is 3", lambda x: ujax.bcast(x, 3)),
         (TypeError, "root is traced", lambda x: jax.jit(ujax.bcast)(x, 0)),
+        (TypeError, r"'mean' does not suit x\[1\]", lambda x: ujax.allreduce([x, 1], "mean")),
         (TypeError, "x is None", lambda x: ujax.bcast(None)),
         (TypeError, "source", lambda x: ujax.sendrecv(x, dest=0, source=ucomm.ANY)),
         (ValueError, r"x\[0\] has the shape \(4,\)", lambda x: ujax.alltoall([x])),

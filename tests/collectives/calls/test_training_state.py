@@ -1,7 +1,7 @@
 """Reductions of gradients and metrics, in the forms in which programs hold them."""
 
 import dataclasses
-from collections import Counter
+from collections import Counter, UserList, deque
 
 import numpy as np
 import pytest
@@ -112,6 +112,23 @@ class Best:
 
 
 def dataclass_fields(comm):
+    import functools
+
+    @dataclasses.dataclass
+    class Score:
+        right: np.ndarray
+
+        @functools.cached_property
+        def total(self):
+            return self.right.sum()
+
+    score = Score(np.ones(2))
+    assert (score.total, comm.allreduce(score).total, score.total) == (2, 6, 2)
+    assert comm.allreduce(score, out=score).total == 6
+    for window in deque([1.0], 1), UserList([1.0]):
+        with pytest.raises(TypeError, match=r"concatenate.*\['losses'\]"):
+            comm.allreduce({"losses": window})
+
     x = Frozen(1, Metrics(comm.rank, np.ones(2), {"cat": 2}))
     total = comm.allreduce(x)
     assert (type(total), total.count, total.inner.loss) == (Frozen, 3, 6)
@@ -138,7 +155,14 @@ class Nameless:
     pass
 
 
+class Named(Counter):
+    def __init__(self, name="", **counts):
+        super().__init__(counts)
+
+
 def counters(comm):
+    with pytest.raises(TypeError, match="Named has its own __init__"):
+        comm.allreduce(Named(a=1))
     x = Counter({"all": 1, comm.rank: 5, "zero": 1 - comm.rank})
     expected = {"all": 3, 0: 5, 1: 5, 2: 5, "zero": 0}
     assert dict(comm.allreduce(x)) == expected and len(x) == 3
@@ -171,6 +195,8 @@ def time_spans(comm):
         for result in comm.allreduce(x, op), comm.allreduce(x, op, out=x.copy()), out["t"]:
             np.testing.assert_array_equal(result, wanted, strict=True)
     assert comm.allreduce(np.timedelta64(comm.rank, "s")) == np.timedelta64(3, "s")
+    ages = np.array([200 * 365], "m8[D]").astype("m8[ns]")
+    assert comm.allreduce(ages, "mean") == ages
     assert type(comm.allreduce(np.array(1, "m8[s]"))) is np.ndarray
     with pytest.raises(TypeError, match="'prod' does not suit an array of timedelta64"):
         comm.allreduce(x, "prod")
@@ -240,6 +266,16 @@ def pytrees(comm):
         lambda bag: (list(bag.arrays.values()), list(bag.arrays)),
         lambda arrays, names: Bag(**dict(zip(names, arrays, strict=True))),
     )
+
+    class Copying:
+        def __init__(self, array):
+            self.array = array
+
+    jax.tree_util.register_pytree_node(
+        Copying, lambda each: ([each.array.copy()], None), lambda _, arrays: Copying(*arrays)
+    )
+    copying = Copying(np.ones(1))
+    assert comm.allreduce(copying, out=copying).array == 2
     layer = Layer(jax.numpy.full(2, comm.rank + 1.0), jax.numpy.array(comm.rank), "dense")
     mean = comm.allreduce({"layer": layer}, "mean")["layer"]
     assert (mean.weight.tolist(), mean.steps.item(), mean.name) == ([1.5, 1.5], 0.5, "dense")

@@ -1,6 +1,7 @@
 """Takes dataclasses and registered pytrees apart, so that they are reduced as dicts are."""
 
 import copy
+import functools
 import re
 import sys
 from collections.abc import Sequence
@@ -23,15 +24,28 @@ class Fields(dict[str, Any]):
     def assemble(self, in_place: bool) -> Any:
         """Return an object with the present children: if possible and ``in_place``, the same."""
         whole = self._whole
-        if in_place and all(self[name] is child for name, child in self._children.items()):
-            return whole
+        # A pytree may have given out copies, so it is asked again for what it holds.
+        if in_place and self._is_held_by(whole):
+            return _without_cached_properties(whole)
         if self._structure is not None:
             return self._structure.unflatten([self[name] for name in self._children])
         if not in_place or whole.__dataclass_params__.frozen:
             whole = copy.copy(whole)
         for name in self._children:
             object.__setattr__(whole, name, self[name])
-        return whole
+        return _without_cached_properties(whole)
+
+    def _is_held_by(self, whole: Any) -> bool:
+        held = fields_of(whole) or {}
+        return all(name in held and held[name] is self[name] for name in self._children)
+
+
+def _without_cached_properties(whole: Any) -> Any:
+    """Forget what an object has worked out from its fields before they were reduced."""
+    for name in list(getattr(whole, "__dict__", ())):
+        if isinstance(getattr(type(whole), name, None), functools.cached_property):
+            del vars(whole)[name]
+    return whole
 
 
 def _of_pytree(whole: Any, registry: Any) -> Fields | None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections import Counter
+from collections import Counter, UserList, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +47,9 @@ _COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
+_CONCATENATIONS = deque.__add__, UserList.__add__
+
+
 def _is_half(value: object) -> bool:
     return (
         isinstance(value, (np.generic, np.ndarray))
@@ -61,6 +64,8 @@ def _is_counter(op: str, value: object) -> bool:
 
 
 def _check_counter(call: str, op: str, counter: Any) -> None:
+    if type(counter).__init__ is not Counter.__init__:  # through which it is pickled and copied
+        raise TypeError(f"{call}: a {type(counter).__name__} has its own __init__; pass a Counter")
     for kind in set(map(type, counter.values())):
         if issubclass(kind, CONTAINERS) and not is_one_value(kind, op):
             raise TypeError(f"{call}: one of a Counter's counts is a {kind.__name__}")
@@ -101,6 +106,14 @@ def mean_of_integers(call: str, arrays: Sequence[Any], keeps_dtype: bool) -> Any
     return np.asarray(mean) if isinstance(first, np.ndarray) else mean
 
 
+def _mean_of_time_spans(spans: Sequence[Any]) -> Any:
+    """Divide before adding, since a sum of nanoseconds overflows at 292 years."""
+    shares = [each // len(spans) for each in spans]
+    rests = [each - share * len(spans) for each, share in zip(spans, shares, strict=True)]
+    mean = sum(shares[1:], shares[0]) + sum(rests[1:], rests[0]) // len(spans)
+    return np.asarray(mean) if isinstance(spans[0], np.ndarray) else mean
+
+
 def check(call: str, op: str, value: object) -> None:
     """Refuse what can be seen not to suit the op, before anything is sent."""
     if isinstance(value, np.ndarray):  # of a subclass, of objects or of time spans
@@ -110,6 +123,10 @@ def check(call: str, op: str, value: object) -> None:
             raise TypeError(f"{call}: op {op!r} does not suit an array of {value.dtype}")
     elif _is_counter(op, value):
         _check_counter(call, op, value)
+    elif op in ("sum", "mean") and getattr(type(value), "__add__", None) in _CONCATENATIONS:
+        raise TypeError(
+            f"{call}: op {op!r} would concatenate a {type(value).__name__}; pass a list"
+        )
     elif isinstance(value, CONTAINERS):
         require_operator(call, op, type(value))
     elif (op in ("band", "bor", "bxor") and isinstance(value, (float, complex, np.inexact))) or (
@@ -156,6 +173,8 @@ def reduce(call: str, op: str, values: Sequence[Any]) -> Any:
     operands = [_operand(op, value) for value in values]
     if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
         return reduce(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
+    if op == "mean" and type(first) in (np.ndarray, np.timedelta64) and first.dtype.kind == "m":
+        return _mean_of_time_spans(values)
     try:
         total = functools.reduce(_COMBINERS[op], operands)
         total = total / len(values) if op == "mean" else total

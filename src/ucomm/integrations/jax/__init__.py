@@ -74,6 +74,9 @@ def _apply(name: str, x: Any, comm: ucomm.Comm, **options: Any) -> Any:
         raise ValueError(f"{name}: several leaves are called x{max(paths, key=paths.count)}")
     leaves = [leaf for _, leaf in flat]
     arrays = [_array(leaf, name, path) for path, leaf in zip(paths, leaves, strict=True)]
+    for path, array in zip(paths, arrays, strict=True):
+        if options.get("op") == "mean" and not jnp.issubdtype(array.dtype, jnp.inexact):
+            raise TypeError(f"{name}: op 'mean' does not suit x{path} of {array.dtype}; convert it")
     results = bind(Call(name, comm, paths, calling_line(), **options), arrays)
     return structure.unflatten(
         jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
