@@ -134,6 +134,7 @@ def test_a_refused_option_starts_nothing(mpiexec):
         "-prepend-pattern %t": "%t",
         "-outfile-pattern /dev/null/x": "cannot write output to '/dev/null/x'",
         "--output file=a,dir=b": "two destinations",
+        "--with-ft never": "'never' in --with-ft",
         "--timeout soon": "whole seconds",
         "--bind-to user:0": "'user' in --bind-to",
         "-host mock -launcher slurm": "-launcher slurm",
@@ -151,3 +152,8 @@ def test_the_versions_name_ucomm_first_and_then_whose_options_it_takes(mpiexec):
     assert re.match(
         f"ucomm {version}.*MPICH", mpiexec(f"-n 1 {sys.executable} -c '{code}'").succeed()
     )
+
+
+def test_with_ft_off_ends_the_job_at_the_first_failure(mpiexec):
+    job = mpiexec("--with-ft off -n 1 sh -c 'exit 3' : -n 1 sh -c 'sleep 9; echo on'").finish()
+    assert (job.returncode, job.out) == (3, "")

@@ -47,6 +47,7 @@ that only tune an MPI library, such as --mca btl, are ignored.
   --timeout SECONDS         end the job after that time; also MPIEXEC_TIMEOUT
   -usize N                  the value of MPI.UNIVERSE_SIZE
   --with-ft ulfm            when a rank fails, let the others go on"""
+_ON, _OFF = ("ulfm", "mpi", "yes", "on", "true", "1"), ("no", "off", "false", "0")
 _MAX_TIMEOUT = (1 << 31) - 1  # what alarm(2) takes
 
 
@@ -82,7 +83,7 @@ def _run(sections: list[Section], job: Settings) -> tuple[int, str]:
         output=MpiOutputStyle(job, host_of),
         bind=policy.binding(report="bindings" in shown),
         timeout=_timeout(job.last("timeout", "0")),
-        keep_going=job.last("tolerance", "no").lower() not in ("no", "0", "false"),
+        keep_going=keyword("--with-ft", job.last("tolerance", "no"), _ON + _OFF) in _ON,
         ssh=_ssh(job, host_of),
     )
     if keyword("--stdin", job.last("stdin", "0"), ("0", "none")) == "none":
