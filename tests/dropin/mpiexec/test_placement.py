@@ -181,3 +181,9 @@ def test_ranks_are_bound_to_the_units_that_the_options_name(line, expected):
     binding = policy.Policy(options.parse(line.split())[1]).binding(report=False)
     cores = cpu_binding.chosen_cores(binding.cores)
     assert [*map(set, cpu_binding.assign_units(cores, len(expected), binding))] == expected
+
+
+def test_an_options_mapping_replaces_that_of_a_variable(monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_mapping_policy", "ppr:1:node")
+    given = "", "--oversubscribe", "--map-by slot", "-N 3 --map-by slot"
+    assert [layout(f"--hostfile even {each}") for each in given] == ["ab", "ab", "aabb", "aaabbb"]

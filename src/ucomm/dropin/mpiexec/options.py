@@ -91,7 +91,7 @@ _PARAMETERS = {
         ("plm_rsh_agent plm_ssh_agent orte_rsh_agent", "ssh", "{}"),
         ("plm_rsh_args plm_ssh_args", "ssh arguments", "{}"),
         ("orte_default_hostfile prte_default_hostfile", "default hostfile", "{}"),
-        ("rmaps_base_mapping_policy rmaps_default_mapping_policy", "map-by", "{}"),
+        ("rmaps_base_mapping_policy rmaps_default_mapping_policy", "default map-by", "{}"),
         ("rmaps_base_ranking_policy rmaps_default_ranking_policy", "rank-by", "{}"),
         ("rmaps_base_oversubscribe", "map-by", ":oversubscribe"),
         ("rmaps_base_no_oversubscribe", "map-by", ":nooversubscribe"),

@@ -24,7 +24,7 @@ class Placement:
         self.host_of: list[str] = []
         self.slots: dict[str, int] = {}  # of every host that the job may use
         self._job, self._policy = job, policy
-        has_mapping = "map-by" in job or "rank-by" in job
+        has_mapping = any(each in job for each in ("map-by", "default map-by", "rank-by"))
         spelling = job.last("spelling", "Open MPI" if has_mapping else "MPICH")
         self._as_open_mpi = spelling == "Open MPI" and not policy.ppn
         here = os.uname().nodename

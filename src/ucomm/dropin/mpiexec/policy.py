@@ -1,5 +1,7 @@
 """Reads ``--map-by``, ``--rank-by``, ``--bind-to`` and ``-ppn``: the rules for placing ranks."""
 
+import re
+
 from ucomm.bootstrap.launcher.cpu_binding import UNITS, chosen_cores, group_cpus
 from ucomm.bootstrap.launcher.hostfile import expand_ranges
 from ucomm.bootstrap.launcher.job_spec import Binding
@@ -20,6 +22,11 @@ class Policy:
         self.width = 0  # CPUs for each rank
         self.cores: list[int] | None = None
         self.qualifiers: set[str] = set()
+        for text in job.all("default map-by"):
+            self._read_mapping(text)
+        if any(re.match("[^:=]+(:|$)", text) for text in job.all("map-by")):
+            # An option's policy replaces the default. Options add up, as in -N 2 --map-by slot.
+            self.map_by, self.per_unit, self.unit, self.width = "", 0, "node", 0
         for text in job.all("map-by"):
             self._read_mapping(text)
         self.cpu = "hwthread" if "hwtcpus" in self.qualifiers else "core"
