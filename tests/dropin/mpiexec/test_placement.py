@@ -153,6 +153,7 @@ def test_slurms_ranges_and_counts_are_expanded_and_checked(monkeypatch):
         ("--oversubscribe=0", "takes no value"),
         ("-N 1 x : -N 2", "a different -map-by for each program"),
         ("-envnone x :", "for one program"),
+        ("-rmk slurm", "needs an allocation, but SLURM_JOB_NODELIST"),
         ("-rmk cobalt", "'cobalt' in -rmk"),
         ("-configfile programs x", "belong in that file"),
     ],
@@ -187,3 +188,17 @@ def test_an_options_mapping_replaces_that_of_a_variable(monkeypatch):
     monkeypatch.setenv("OMPI_MCA_rmaps_base_mapping_policy", "ppr:1:node")
     given = "", "--oversubscribe", "--map-by slot", "-N 3 --map-by slot"
     assert [layout(f"--hostfile even {each}") for each in given] == ["ab", "ab", "aabb", "aaabbb"]
+
+
+def test_variables_are_obeyed_or_refused_as_their_options_are(monkeypatch):
+    monkeypatch.setenv("OMPI_MCA_btl", "self")
+    monkeypatch.setenv("OMPI_MCA_rmaps_base_n_pernode", "1")
+    monkeypatch.setenv("HYDRA_BINDING", "core")
+    assert layout("--hostfile even") == "ab"
+    assert policy.Policy(options.parse([])[1]).binding(report=False).unit == "core"
+    for name in "OMPI_MCA_orte_default_dash_host", "PRTE_MCA_rmaps_rank_file_path":
+        monkeypatch.setenv(name, "a")
+        with pytest.raises(ConfigError, match=name):
+            layout("")
+        assert "version" in options.parse(["--version"])[1]
+        monkeypatch.delenv(name)

@@ -93,6 +93,9 @@ _PARAMETERS = {
         ("orte_default_hostfile prte_default_hostfile", "default hostfile", "{}"),
         ("rmaps_base_mapping_policy rmaps_default_mapping_policy", "default map-by", "{}"),
         ("rmaps_base_ranking_policy rmaps_default_ranking_policy", "rank-by", "{}"),
+        ("rmaps_base_n_pernode rmaps_ppr_n_pernode", "default map-by", "ppr:{}:node"),
+        ("hwloc_base_use_hwthreads_as_cpus", "map-by", ":hwtcpus"),
+        ("orte_tag_output", "output", "tag"),
         ("rmaps_base_oversubscribe", "map-by", ":oversubscribe"),
         ("rmaps_base_no_oversubscribe", "map-by", ":nooversubscribe"),
         ("hwloc_base_binding_policy hwloc_default_binding_policy", "bind-to", "{}"),
@@ -109,6 +112,7 @@ _REFUSED_PARAMETERS = re.compile(
 _VARIABLES = {
     "MPIEXEC_TIMEOUT": ("timeout", "{}"),
     "MPIEXEC_PREFIX_DEFAULT": ("prefix", "[%r] "),
+    "HYDRA_BINDING": ("bind-to", "{}"),
     "HYDRA_HOST_FILE": ("default hostfile", "{}"),
     "HYDRA_LAUNCHER_EXEC": ("ssh", "{}"),
     **{f"{who}_MCA_{name}": row for name, row in _PARAMETERS.items() for who in ("OMPI", "PRTE")},
@@ -207,7 +211,17 @@ def parse(arguments: list[str]) -> tuple[list[Section], Settings]:
     for section in reversed(sections):
         for setting, values in section.values.items():
             job.values[setting] = job.all(setting) + values
+    if "help" not in job and "version" not in job:
+        _check_variables()
     return sections, job
+
+
+def _check_variables() -> None:
+    """Refuse the variables that stand for a parameter which ``--mca`` refuses."""
+    for name in filter(os.environ.get, os.environ.keys() - _VARIABLES.keys()):
+        who, _, parameter = name.partition("_MCA_")
+        if who in ("OMPI", "PRTE") and _REFUSED_PARAMETERS.match(parameter):
+            raise refusal(f"the variable {name}", "unset it, and see mpiexec --help")
 
 
 def _check_alike(sections: list[Section]) -> None:

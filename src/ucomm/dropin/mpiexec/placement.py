@@ -61,7 +61,11 @@ class Placement:
         if "rmk" not in self._job:
             return allocated_hosts()
         system = keyword("-rmk", self._job.last("rmk"), ("user", *SYSTEMS))
-        return [] if system == "user" else allocated_hosts(system)
+        if system == "user":
+            return []
+        if hosts := allocated_hosts(system):
+            return hosts
+        raise ConfigError(f"-rmk {system} needs an allocation, but {SYSTEMS[system][0]} is not set")
 
     def _read(self, path: str) -> list[Host]:
         hosts = hostfile.read_hostfile(path)
