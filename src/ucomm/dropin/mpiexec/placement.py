@@ -29,9 +29,7 @@ class Placement:
         self._as_open_mpi = spelling == "Open MPI" and not policy.ppn
         here = os.uname().nodename
         lists = [self._listed_hosts(section) for section in sections]
-        shared = [] if any(lists[1:]) else lists[0]  # a list at the start alone is for all
-        if not shared and not all(lists):
-            shared = self._default_hosts()
+        shared = [] if all(lists) else self._shared_hosts(sections, lists) or self._default_hosts()
         for section, own in zip(sections, lists, strict=True):
             hosts = self._usable(own or shared or [Host(here, policy.count_units(policy.cpu))])
             if "size" in section:
@@ -51,7 +49,18 @@ class Placement:
         """The hosts that a section names. As in Open MPI, a list overrides a hostfile."""
         if "hosts" in section:
             return hostfile.parse_hosts(",".join(section.all("hosts")))
+        return self._hosts_in_files(section)
+
+    def _hosts_in_files(self, section: Section) -> list[Host]:
         return [host for path in section.all("hostfile") for host in self._read(path)]
+
+    def _shared_hosts(self, sections: list[Section], lists: list[list[Host]]) -> list[Host]:
+        """The hosts that the options give to the programs without a list of their own."""
+        if not any(lists[1:]):
+            return lists[0]
+        pairs = zip(sections, lists, strict=True)
+        of_mpich = (own for section, own in pairs if "MPICH" in section.all("spelling"))
+        return self._hosts_in_files(sections[0]) or next(of_mpich, [])
 
     def _default_hosts(self) -> list[Host]:
         path = self._job.last("default hostfile")
