@@ -12,7 +12,7 @@ import ucomm
 
 LOGIN = """#!/bin/sh
 host=$1; shift
-exec env -i MOCK_HOST="$host" SITE=theirs PATH="$PATH" sh -c "$*"
+exec env -i MOCK_HOST="$host" SITE=theirs LOGNAME=them PATH="$PATH" sh -c "$*"
 """
 BOTH_STREAMS = "sh -c 'echo out$UCOMM_RANK; echo err$UCOMM_RANK >&2'"
 SLURM = {"SLURM_JOB_NODELIST": "cn[07-08]", "SLURM_TASKS_PER_NODE": "2(x2)"}
@@ -59,6 +59,7 @@ def test_ucomm_run_uses_the_allocation_only_without_a_number_of_ranks(command):
     ("options", "expected"),
     [
         ("", "1 2 theirs"),
+        ("-genvall", "1 2 ours"),
         ("-genvnone", "theirs"),
         ("-envlist MY_B,SITE", "2 ours"),
         ("-genvnone -x 'MY_*'", "1 2 theirs"),
@@ -157,3 +158,8 @@ def test_the_versions_name_ucomm_first_and_then_whose_options_it_takes(mpiexec):
 def test_with_ft_off_ends_the_job_at_the_first_failure(mpiexec):
     job = mpiexec("--with-ft off -n 1 sh -c 'exit 3' : -n 1 sh -c 'sleep 9; echo on'").finish()
     assert (job.returncode, job.out) == (3, "")
+
+
+def test_genvall_leaves_a_login_its_own_account(mpiexec):
+    job = mpiexec("-genvall -host mock printenv LOGNAME", env={"LOGNAME": "us"})
+    assert job.succeed() == "them\n"

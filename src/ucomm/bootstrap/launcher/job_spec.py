@@ -83,7 +83,8 @@ class JobSpec:
     ``gpus`` are this host's devices, as CUDA names them. With ``gpu_request`` instead, which is
     "all" or numbers such as "0,2", each host finds its own. ``ssh`` is the command line that logs
     in to other hosts, ``python`` runs ucomm there, and ``store`` is where the store listens.
-    With ``exports_all``, those hosts get each variable of the launcher that their login lacks.
+    With ``exports_all``, those hosts get each variable of the launcher that their login lacks;
+    with ``overrides_login``, also the others, unless they describe the host or the account.
     The job is ended after ``timeout`` seconds, unless that is 0.
     """
 
@@ -94,6 +95,7 @@ class JobSpec:
         hosts: list[Host] | None = None,
         variables: dict[str, str] | None = None,
         exports_all: bool = False,
+        overrides_login: bool = False,
         output: OutputStyle | None = None,
         bind: Binding | None = None,
         timeout: int = 0,
@@ -109,6 +111,7 @@ class JobSpec:
         self.hosts = hosts or []
         self.variables = variables or {}
         self.exports_all = exports_all
+        self.overrides_login = overrides_login
         self.output = output or OutputStyle()
         self.bind = bind or Binding()
         self.timeout = timeout

@@ -42,6 +42,10 @@ _NEVER_FORWARDED = (  # they describe this host, or the login to it
     *("DISPLAY", "HOST", "HOSTNAME", "SLURMD_NODENAME"),
     *("SSH_AUTH_SOCK", "SSH_CLIENT", "SSH_CONNECTION", "SSH_TTY"),
 )
+_NEVER_OVERRIDDEN = (  # a login knows these better
+    *("HOME", "LOGNAME", "SHELL", "USER"),
+    *("CUDA_VISIBLE_DEVICES", "KRB5CCNAME", "TMPDIR", "XDG_RUNTIME_DIR"),
+)
 
 
 class SshCoordinator:
@@ -131,6 +135,8 @@ class SshCoordinator:
             for name, value in own.items()
             if name in _FORWARDED_NAMES or name.startswith(_FORWARDED_PREFIXES)
         }
+        if self._spec.overrides_login:
+            forwarded |= {name: own[name] for name in own if name not in _NEVER_OVERRIDDEN}
         forwarded |= self._spec.variables
         settings = ("variables", "grace", "gpu_request", "keep_going")
         return {

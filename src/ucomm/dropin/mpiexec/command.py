@@ -80,6 +80,7 @@ def _run(sections: list[Section], job: Settings) -> tuple[int, str]:
         hosts=hosts if set(host_of) != {os.uname().nodename} else None,
         variables=shared,
         exports_all=job.last("passed", "*") == "*",
+        overrides_login=job.last("passed") == "*",
         output=MpiOutputStyle(job, host_of),
         bind=policy.binding(report="bindings" in shown),
         timeout=_timeout(job.last("timeout", "0")),
