@@ -182,6 +182,8 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
         python=options.python or "",
         store=options.store or "",
     )
+    if spec.size * (options.nnodes or 1) > 1:
+        dropin.refuse_real_mpi(command[0], os.environ)
     if _given(options, "--nnodes", "--node-rank"):
         return _node_launcher(spec, options)
     return Launcher(spec)

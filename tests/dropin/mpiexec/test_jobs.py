@@ -163,3 +163,15 @@ def test_with_ft_off_ends_the_job_at_the_first_failure(mpiexec):
 def test_genvall_leaves_a_login_its_own_account(mpiexec):
     job = mpiexec("-genvall -host mock printenv LOGNAME", env={"LOGNAME": "us"})
     assert job.succeed() == "them\n"
+
+
+def test_several_ranks_of_a_program_that_links_an_mpi_library_are_refused(command, tmp_path):
+    (tmp_path / "mpi.c").write_text("int MPI_Init(void) { return 0; }")
+    (tmp_path / "main.c").write_text("int MPI_Init(void); int main(void) { return MPI_Init(); }")
+    for line in "-shared -fPIC mpi.c -o libmpi.so", "main.c -L. -lmpi -Wl,-rpath,$ORIGIN -o solver":
+        subprocess.run(["cc", *line.split()], cwd=tmp_path, check=True, timeout=60)
+    for launcher in "ucomm mpiexec", "ucomm.run":
+        job = command(f"{launcher} -n 2 ./solver").finish()
+        assert job.returncode == 2 and "solver is compiled against an MPI library" in job.err
+        command(f"{launcher} -n 1 ./solver").succeed()
+        command(f"{launcher} -n 2 ./solver", env={"UCOMM_ALLOW_MPI_IN": "solver"}).succeed()

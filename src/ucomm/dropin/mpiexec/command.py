@@ -76,7 +76,10 @@ def _run(sections: list[Section], job: Settings) -> tuple[int, str]:
     hosts = [Host(name, len(list(ranks))) for name, ranks in itertools.groupby(host_of)]
     shared = _shared_variables(job)
     spec = JobSpec(
-        [_program(*each, shared) for each in zip(sections, placement.sizes, strict=True)],
+        [
+            _program(*each, shared, len(host_of))
+            for each in zip(sections, placement.sizes, strict=True)
+        ],
         hosts=hosts if set(host_of) != {os.uname().nodename} else None,
         variables=shared,
         exports_all=job.last("passed", "*") == "*",
@@ -112,7 +115,7 @@ def _shared_variables(job: Settings) -> dict[str, str]:
     return {"PYTHONUNBUFFERED": "1", **shared}
 
 
-def _program(section: Section, size: int, shared: dict[str, str]) -> AppContext:
+def _program(section: Section, size: int, shared: dict[str, str], job_size: int) -> AppContext:
     """A section's program, with its command found."""
     if not section.command:
         raise ConfigError(f"there is no program to run\n{_USAGE}")
@@ -123,9 +126,10 @@ def _program(section: Section, size: int, shared: dict[str, str]) -> AppContext:
     variables |= dropin.variables(environment)  # it may have been given a PYTHONPATH or PATH
     name, *arguments = section.command
     folders = os.pathsep.join(filter(None, [section.last("path"), environment.get("PATH")]))
-    return AppContext(
-        [find_program(name, directory, folders), *arguments], size, variables, directory
-    )
+    command = [find_program(name, directory, folders), *arguments]
+    if job_size > 1:
+        dropin.refuse_real_mpi(command[0], environment)
+    return AppContext(command, size, variables, directory)
 
 
 def _timeout(text: str) -> int:
