@@ -24,7 +24,6 @@ _USAGE = "ucomm.run -n N [options] (script.py | -m module | -c code | executable
 _MAX_GRACE_SECONDS = 86400
 _PYTHON_SWITCHES = "bBdEIOPqRsSuvx"
 _PYTHON_SETTINGS = "WX"
-_ISOLATING_SWITCHES = "EIS"  # with these, Python would not find the module that redirects mpi4py
 
 
 class _UsageError(argparse.ArgumentTypeError):
@@ -166,7 +165,9 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
         if value is not None:
             variables[name] = value
     os.environ.update(variables)  # the launcher reads some of them too
-    command = _command(options.program, options.python_options or [], options.mpi4py)
+    command = _command(options.program, options.python_options or [])
+    if options.mpi4py:
+        dropin.refuse_losing_the_hook(command, "--env")
     if command[:2] != [sys.executable, "-u"]:
         variables.setdefault("PYTHONUNBUFFERED", "1")  # for any Python that it is, or starts
     spec = JobSpec(
@@ -288,7 +289,7 @@ def _store_address(text: str) -> str:
     return text
 
 
-def _command(program: list[str], python_options: list[str], redirects_mpi4py: bool) -> list[str]:
+def _command(program: list[str], python_options: list[str]) -> list[str]:
     """The command that each rank runs: an executable, or this Python with the user's program."""
     if not program:
         raise _UsageError("give a script, -m module, -c code or an executable to run")
@@ -303,9 +304,6 @@ def _command(program: list[str], python_options: list[str], redirects_mpi4py: bo
         if python_options:
             raise _UsageError(f"{python_options[0]} is Python's option, but {name!r} is no script")
         return [executable, *arguments]
-    isolating = [each for each in python_options if each[1] in _ISOLATING_SWITCHES]
-    if redirects_mpi4py and isolating:
-        raise _UsageError(f"--mpi4py cannot reach a Python that is started with {isolating[0]}")
     # On a pipe, Python would hold output back.
     return [sys.executable, "-u", *python_options, *program]
 

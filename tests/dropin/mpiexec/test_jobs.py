@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import ucomm
+import ucomm.dropin
 
 LOGIN = """#!/bin/sh
 host=$1; shift
@@ -175,3 +176,17 @@ def test_several_ranks_of_a_program_that_links_an_mpi_library_are_refused(comman
         assert job.returncode == 2 and "solver is compiled against an MPI library" in job.err
         command(f"{launcher} -n 1 ./solver").succeed()
         command(f"{launcher} -n 2 ./solver", env={"UCOMM_ALLOW_MPI_IN": "solver"}).succeed()
+
+
+def test_a_command_that_would_lose_the_import_hook_is_refused(command):
+    for line, text in {
+        "ucomm mpiexec -n 2 {} -I x.py": "with -I.* -x PYTHONPATH=",
+        "ucomm mpiexec -n 2 env A=1 {} -W ignore -uS x.py": "with -S",
+        "ucomm mpiexec -n 2 env -u A PYTHONPATH=src {} x.py": "env PYTHONPATH=src.* -x PYTHONPATH=",
+        "ucomm.run --mpi4py -n 2 {} -E x.py": "with -E.* --env PYTHONPATH=",
+    }.items():
+        job = command(line.format(sys.executable)).finish()
+        assert job.returncode == 2 and re.search(text, job.err)
+    kept = f"env PYTHONPATH={ucomm.dropin.variables()['PYTHONPATH']}:src {sys.executable}"
+    job = command(f"ucomm mpiexec -n 1 {kept} -Wignore::ImportWarning -c 'print(1)' -I")
+    assert job.succeed() == "1\n"

@@ -127,6 +127,7 @@ def _program(section: Section, size: int, shared: dict[str, str], job_size: int)
     name, *arguments = section.command
     folders = os.pathsep.join(filter(None, [section.last("path"), environment.get("PATH")]))
     command = [find_program(name, directory, folders), *arguments]
+    dropin.refuse_losing_the_hook(command, "-x")
     if job_size > 1:
         dropin.refuse_real_mpi(command[0], environment)
     return AppContext(command, size, variables, directory)
