@@ -1,6 +1,7 @@
 """How a process learns, from its environment, whether it is a rank."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -176,3 +177,13 @@ def test_a_rank_can_start_another_rank_by_hand(launch):
         subprocess.run([sys.executable, "-c", show], env=os.environ | {BY_HAND})
     """
     assert launch(1, code).finish().out == "1\n"
+
+
+SHOW = "from ucomm.bootstrap.wireup.environment import *; i = read_rank_info(); print(i and i.size)"
+
+
+@pytest.mark.parametrize("flags", [[], ["--mpi4py"]])
+def test_an_mpiexec_inside_a_wrapper_outranks_ucomm_run(start, flags):
+    script = 'PMI_FD=9 PMI_RANK=1 PMI_SIZE=3 "$@"; "$@"; true'
+    wrapper = "sh", "-c", script, "wrapper", sys.executable, "-c", SHOW
+    assert start("-m", "ucomm.run", *flags, "-n", "1", *wrapper).succeed() == "3\n1\n"

@@ -54,7 +54,9 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
     owner = os.environ.get(env_vars.OWNER, "")
     this_process = env_vars.owner_value(info.store, info.rank, os.getpid())
     if owner.startswith(env_vars.owner_value(info.store, info.rank, "")):
-        if owner != this_process and not _is_wrapped_by(_owner_pid()):
+        if owner != this_process and (
+            _is_under_inner_mpiexec() or not _is_wrapped_by(_owner_pid())
+        ):
             return None if external is None else _under_other_launcher(external, {})
     elif ancestor := _python_ancestor_with(values):
         warn(
@@ -164,6 +166,12 @@ def _python_ancestor_with(values: dict[str, str]) -> int | None:
 
 def _owner_pid() -> int:
     return parse_natural(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
+
+
+def _is_under_inner_mpiexec() -> bool:
+    """Whether this process has a connection to an MPI's launcher that the owner did not have."""
+    given = {name: os.environ[name] for name in ("PMI_FD", "PMIX_RANK") if name in os.environ}
+    return bool(given) and processes.was_started_with(_owner_pid(), given) is False
 
 
 def _is_wrapped_by(owner: int) -> bool:
