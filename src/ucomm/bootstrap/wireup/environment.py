@@ -21,6 +21,7 @@ from ucomm.bootstrap.wireup.launcher_env import (
 )
 from ucomm.errors import ConfigError
 
+_JOINED = "JOINED_BY_UCOMM"  # the value of OWNER, once that process has taken its rank
 _RANK_VARIABLE_NAMES = (
     f"{', '.join(env_vars.RANK_VARIABLES[:-1])} and {env_vars.RANK_VARIABLES[-1]}"
 )
@@ -57,7 +58,15 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
         if owner != this_process and (
             _is_under_inner_mpiexec() or not _is_wrapped_by(_owner_pid())
         ):
-            return None if external is None else _under_other_launcher(external, {})
+            if external is not None:
+                return _under_other_launcher(external, {})
+            if info.size > 1 and os.environ.get(_JOINED) != owner:
+                warn(
+                    f"running as a job of one, because process {_owner_pid()} is rank {info.rank} "
+                    f"of {info.size}, although it has not joined, and this is its child. If a "
+                    "Python program is only a wrapper, have it start this one with os.execvp"
+                )
+            return None
     elif ancestor := _python_ancestor_with(values):
         warn(
             f"running as a job of one, because {env_vars.RANK}={info.rank} was inherited "
@@ -65,7 +74,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
             f"only a wrapper, set the variables inside it: WRAPPER env {env_vars.RANK}=... python"
         )
         return None
-    os.environ[env_vars.OWNER] = this_process
+    os.environ[env_vars.OWNER] = os.environ[_JOINED] = this_process
     return info
 
 
