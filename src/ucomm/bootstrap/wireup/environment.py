@@ -21,7 +21,6 @@ from ucomm.bootstrap.wireup.launcher_env import (
 )
 from ucomm.errors import ConfigError
 
-_JOINED = "JOINED_BY_UCOMM"  # the value of OWNER, once that process has taken its rank
 _RANK_VARIABLE_NAMES = (
     f"{', '.join(env_vars.RANK_VARIABLES[:-1])} and {env_vars.RANK_VARIABLES[-1]}"
 )
@@ -60,7 +59,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
         ):
             if external is not None:
                 return _under_other_launcher(external, {})
-            if info.size > 1 and os.environ.get(_JOINED) != owner:
+            if info.size > 1 and os.environ.get(env_vars.JOINED) != owner:
                 warn(
                     f"running as a job of one, because process {_owner_pid()} is rank {info.rank} "
                     f"of {info.size}, although it has not joined, and this is its child. If a "
@@ -74,7 +73,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
             f"only a wrapper, set the variables inside it: WRAPPER env {env_vars.RANK}=... python"
         )
         return None
-    os.environ[env_vars.OWNER] = os.environ[_JOINED] = this_process
+    os.environ[env_vars.OWNER] = os.environ[env_vars.JOINED] = this_process
     return info
 
 
