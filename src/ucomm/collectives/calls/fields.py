@@ -36,7 +36,7 @@ class Fields(dict[str, Any]):
         return _without_cached_properties(whole)
 
     def _is_held_by(self, whole: Any) -> bool:
-        held = fields_of(whole) or {}
+        held: dict[str, Any] = fields_of(whole) or {}
         return all(name in held and held[name] is self[name] for name in self._children)
 
 
