@@ -21,9 +21,6 @@ LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
 # It has no UCOMM_ prefix, so that it stays with them when a program removes ucomm's variables.
 LAUNCHED = "LAUNCHED_BY_UCOMM"
 
-# The value of OWNER, once that process has taken its rank.
-JOINED = "JOINED_BY_UCOMM"
-
 # Set under --mpi4py: the Python that dropin/bin/mpiexec runs the launcher with.
 MPIEXEC_PYTHON = "UCOMM_MPIEXEC_PYTHON"
 

@@ -187,14 +187,3 @@ def test_an_mpiexec_inside_a_wrapper_outranks_ucomm_run(start, flags):
     script = 'PMI_FD=9 PMI_RANK=1 PMI_SIZE=3 "$@"; "$@"; true'
     wrapper = "sh", "-c", script, "wrapper", sys.executable, "-c", SHOW
     assert start("-m", "ucomm.run", *flags, "-n", "1", *wrapper).succeed() == "3\n1\n"
-
-
-def test_a_child_warns_only_while_its_rank_has_not_joined(launch):
-    code = f"""
-        from ucomm.bootstrap.wireup.environment import read_rank_info
-        for _ in "before", "after":
-            child = subprocess.run([sys.executable, "-c", {SHOW!r}], capture_output=True, text=True)
-            if read_rank_info().rank == 0:
-                print(child.stdout.strip(), "has not joined" in child.stderr)
-    """
-    assert launch(2, code).succeed() == "None True\nNone False\n"

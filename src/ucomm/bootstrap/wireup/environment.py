@@ -57,15 +57,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
         if owner != this_process and (
             _is_under_inner_mpiexec() or not _is_wrapped_by(_owner_pid())
         ):
-            if external is not None:
-                return _under_other_launcher(external, {})
-            if info.size > 1 and os.environ.get(env_vars.JOINED) != owner:
-                warn(
-                    f"running as a job of one, because process {_owner_pid()} is rank {info.rank} "
-                    f"of {info.size}, although it has not joined, and this is its child. If a "
-                    "Python program is only a wrapper, have it start this one with os.execvp"
-                )
-            return None
+            return None if external is None else _under_other_launcher(external, {})
     elif ancestor := _python_ancestor_with(values):
         warn(
             f"running as a job of one, because {env_vars.RANK}={info.rank} was inherited "
@@ -73,7 +65,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
             f"only a wrapper, set the variables inside it: WRAPPER env {env_vars.RANK}=... python"
         )
         return None
-    os.environ[env_vars.OWNER] = os.environ[env_vars.JOINED] = this_process
+    os.environ[env_vars.OWNER] = this_process
     return info
 
 
