@@ -30,7 +30,7 @@ def members(comm, world):
 
 def shared_mappings():
     lines = Path("/proc/self/maps").read_text().splitlines()
-    return sum(line.split()[1].endswith("s") for line in lines)
+    return {line for line in lines if line.split()[1].endswith("s")}
 
 
 @everywhere
@@ -183,7 +183,7 @@ def test_thousands_of_communicators_in_a_loop_leave_nothing_behind(job, where):
                     early = shared_mappings()
         finally:
             gc.enable()
-        return shared_mappings() - early
+        return len(shared_mappings()) - len(early)
 
     assert max(job(*where).run(check)) <= 2
 
@@ -221,6 +221,6 @@ def test_an_unused_communicator_costs_no_shared_segment(job):
         unused[0].barrier()
         used = shared_mappings()
         unused[0].free()
-        return idle - before, used - before, shared_mappings() - before
+        return len(idle - before), len(used - before), len(shared_mappings() - before)
 
     assert job(3).run(check) == [(0, 1, 0)] * 3
