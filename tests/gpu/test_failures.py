@@ -260,13 +260,15 @@ def test_a_failing_driver_call_of_a_follower_does_likewise(device_job, place):
 
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", ["message", "object"])
-def test_a_failing_driver_call_within_ucx_names_the_rank_that_had_it(device_job, name):
+@pytest.mark.parametrize("path", ["direct", "ucx"])
+def test_a_failing_driver_call_between_gpus_names_the_rank_that_had_it(device_job, name, path):
     def body(comm):
         use_device(comm.rank)
         try:
-            every_failure(comm, name, ["cupy", "cupy"], 140_000, ["cuMemcpyDtoDAsync"])
+            if path == "ucx":
+                every_failure(comm, name, ["cupy", "cupy"], 140_000, ["cuMemcpyDtoDAsync"])
             every_failure(comm, name, ["cupy", "cupy"], 140_000)
         finally:
             use_device(0)
 
-    device_job(2).run(body)
+    device_job(2, path).run(body)

@@ -174,7 +174,8 @@ def never_mapped():
 @pytest.mark.simulator
 @on_device_ranks(2, DIRECT)
 def test_a_peer_soon_unmaps_the_arrays_of_messages(comm):
-    arrays = [put(values(LARGE + index), "cupy") for index in range(8)]
+    with never_mapped():
+        arrays = [put(values(LARGE + index), "cupy") for index in range(8)]
     before = simulator.calls()
     for x in arrays:
         one_way(comm, 1, x, x)

@@ -43,7 +43,7 @@ DETECTING_AND_MAPPING = {
 
 @contextlib.contextmanager
 def own_device(comm):
-    """Messages between different GPUs go over UCX."""
+    """Messages between different GPUs go in chunks."""
     use_device(comm.rank)
     try:
         yield
@@ -94,9 +94,9 @@ def test_the_counters_of_the_direct_path(comm, gpus):
 
 
 @pytest.mark.simulator
-@on_device_ranks(2, ["direct"])
-def test_a_warm_chunk_over_ucx_costs_one_copy_and_maps_nothing(comm):
-    """UCX would never unmap the callers' arrays, which are new each time."""
+@on_device_ranks(2, ["direct", "ucx"])
+def test_a_warm_chunk_costs_one_copy_and_maps_nothing(comm):
+    """The callers' arrays are new each time, and would never be unmapped."""
     chunks, arrays = 6, []
 
     def message():
@@ -112,10 +112,29 @@ def test_a_warm_chunk_over_ucx_costs_one_copy_and_maps_nothing(comm):
         for _ in range(3):
             made = message()
     assert growth["cuda.direct_bytes"] == (comm.rank == 0) * 3 * chunks * CHUNK
-    assert made["cuMemcpyAsync"] == chunks  # to or from the pool
-    assert comm.allreduce(made["cuMemcpyDtoDAsync"]) == chunks
+    by_ucx = comm.allreduce(made["cuMemcpyDtoDAsync"])
+    assert by_ucx == chunks * ("endpoints.tcp" in comm.counters())
+    # Into one pool, over to the other, and out of that.
+    assert comm.allreduce(made["cuMemcpyAsync"]) + by_ucx == 3 * chunks
     assert made["cuPointerGetAttributes"] <= 1 + chunks  # UCX finds its buffer's context so
     assert not DETECTING_AND_MAPPING & made.keys(), made
+
+
+@pytest.mark.simulator
+@pytest.mark.parametrize("refused", ["cuIpcGetMemHandle", "cuIpcOpenMemHandle"])
+def test_chunks_that_cannot_be_mapped_go_through_the_ring(device_job, refused):
+    def body(comm):
+        with own_device(comm):
+            x = put(values(LARGE, comm.rank), "cupy")
+            for nth in range(1, 20):
+                simulator.fail(refused, 1, nth)
+            with counted(comm) as growth:
+                arrived = passed_on(comm, x)
+            simulator.cancel_failures()
+            assert_holds(arrived, values(LARGE, 1 - comm.rank))
+            assert growth["cuda.staged_bytes"] == 2 * 4 * LARGE
+
+    device_job(2, "direct", "bb" if "Get" in refused else "cc").run(body)  # with empty pools
 
 
 @on_device_ranks(2, ["tcp"])

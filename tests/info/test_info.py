@@ -30,21 +30,27 @@ def test_the_command_shows_the_ucx_that_ranks_load_and_hides_the_token():
     assert "hunter2" not in text and re.search(r"UCOMM_TOKEN +\(hidden\)", text)
 
 
-def test_real_limits_come_with_their_remedies(start):
+@pytest.mark.parametrize(
+    ("transports", "memory"),
+    [
+        ("sm,self", ("There is no shared memory", "ulimit -f")),
+        ("self", ("UCX_TLS=self rules out shared memory", "Unset UCX_TLS")),
+    ],
+)
+def test_real_limits_come_with_their_remedies(start, transports, memory):
     require_namespaces()
-    script = 'mount -t tmpfs -o size=1m tmpfs /dev/shm && echo 0 >/proc/sys/kernel/shmmni && "$@"'
+    script = 'echo 0 >/proc/sys/kernel/shmmni && ulimit -f 1000 && "$@"'
     process = start(
         *("-m", "ucomm", "info"),
-        before=["unshare", "--map-root-user", "--mount", "--ipc", "sh", "-c", script, "sh"],
-        env={"UCX_TLS": "self"},
+        before=["unshare", "--map-root-user", "--ipc", "sh", "-c", script, "sh"],
+        env={"UCX_TLS": transports},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
     )
     text = " ".join(process.finish().out.split())
     assert process.returncode == 0, process.err
     for harm, remedy in [
-        ("shared memory for only 0 ranks", "--shm-size"),
+        memory,
         ("only 200 files", "ulimit -Hn"),
-        ("UCX_TLS=self rules out shared memory", "Unset UCX_TLS"),
         ("no network transport", "correct UCX_TLS"),
     ]:
         assert re.search(f"{harm}((?! - ).)* Remedy: ((?! - ).)*{remedy}", text), text

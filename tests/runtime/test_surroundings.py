@@ -76,7 +76,6 @@ def test_the_users_settings_win(launch):
     [
         ("UCX_TLS", "pigeon"),
         ("UCX_RNDV_THRESH", "plenty"),
-        ("UCX_MM_SEG_SIZE", "64k"),
         ("UCOMM_UCX_DIR", "/nowhere"),
     ],
 )
@@ -85,6 +84,20 @@ def test_a_bad_setting_is_named(python, name, value):
     error = process.err.splitlines()[-1]
     assert process.returncode == 1
     assert "ConfigError" in error and name in error and value in error
+
+
+def test_a_setting_of_ucxs_shared_memory_matters_only_to_asyncio(python):
+    code = """
+        import asyncio, ucomm, ucomm.aio as ucp
+        print(ucomm.world().size)
+        async def main():
+            with ucp.create_listener(id) as listener:
+                await ucp.create_endpoint(listener.ip, listener.port)
+        asyncio.run(main())
+    """
+    process = python(code, env={"UCX_MM_SEG_SIZE": "64k"}).finish()
+    assert (process.returncode, process.out) == (1, "1\n")
+    assert "UCX_MM_SEG_SIZE is 64k" in process.err.splitlines()[0]
 
 
 @pytest.fixture(scope="module")

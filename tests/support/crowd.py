@@ -40,7 +40,7 @@ def measure(size):
     def join(rank):
         own.rank = rank
         meeting = rendezvous.Rendezvous(Store(address, "token"), rank, size, time.monotonic() + 240)
-        job_map = meeting.agree_on_map(rendezvous.Timeouts(600, 600))
+        job_map = meeting.agree_on_map(rendezvous.Timeouts(600, 600), True)
         assert job_map.hosts[rank] == rank // RANKS_PER_HOST and len(job_map.hosts) == size
         meeting.publish_address(b"%*d" % (_ADDRESS_BYTES, rank))
         line = meeting.monitor.detach_liveness_socket()

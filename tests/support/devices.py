@@ -20,6 +20,7 @@ from support.ranks import PATIENCE
 PATHS = {
     "direct": {},
     "nccl": {},  # each rank poses as a host of its own to NCCL; see tests/gpu/conftest.py
+    "ucx": {"UCX_TLS": "tcp,self,cuda_copy,cuda_ipc"},  # from device to device, as by RDMA
     "staged": {"UCX_TLS": "^cuda,tcp,ib"},
     "tcp": {"UCX_TLS": "tcp,self,cuda_copy"},
     "tcp-staged": {"UCX_TLS": "tcp,self"},

@@ -41,7 +41,7 @@ class Forger:
         self._worker, self._endpoint = ctypes.c_void_p(), ctypes.c_void_p()
         self._kept, self.heard = [_Handler(self._hear)], []
         settings = worker_settings.worker_defaults(
-            one_host=one_host, loopback_only=True, failure_seconds=60
+            one_host=one_host, loopback_only=True, failure_seconds=60, lacking=()
         )
         with loader.defaults_applied(settings):
             address = open_with_key(self._open, _KEY)

@@ -2,13 +2,9 @@
 
 import functools
 import os
-from collections import Counter
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from ucomm._util import env_vars
-
-_ROOT_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's fixed number for its own namespace
 
 
 def host_identity() -> str:
@@ -30,38 +26,12 @@ def machine_of(identity: str) -> str:
     return identity.partition(" ")[0]
 
 
-def share_ipc_across_net_namespaces(identities: Iterable[str]) -> bool:
-    """Whether two of these hosts share an IPC namespace, but not a network namespace.
+def memory_domain(identity: str) -> str:
+    """The part of a `host_identity` that is equal for processes that can talk through rings.
 
-    They can then share memory, but cannot reach each other's abstract Unix sockets.
+    That takes one kernel, one IPC namespace, and one network namespace for the wake-ups.
     """
-    return bool(_share_ipc_across("net:", identities))
-
-
-def share_ipc_across_pid_namespaces(identities: Sequence[str]) -> list[int]:
-    """The indices of the hosts that share an IPC namespace with one in another pid namespace.
-
-    UCX would use System V memory between them, and then fail to look up the other's process.
-    """
-    return _share_ipc_across("pid:", identities)
-
-
-def _share_ipc_across(kind: str, identities: Iterable[str]) -> list[int]:
-    spaces = {
-        host: (tuple(parts[:2]), namespace)  # the kernel and its IPC namespace come first
-        for host, parts in enumerate(map(str.split, identities))
-        for namespace in parts[2:4]
-        if namespace.startswith(kind)
-    }
-    counts = Counter(memory for memory, _ in set(spaces.values()))
-    return [host for host, (memory, _) in spaces.items() if counts[memory] > 1]
-
-
-def is_in_pid_namespace() -> bool:
-    """Whether this process is in a pid namespace below the machine's, as in a container."""
-    return any(
-        part.startswith("pid:") and part != _ROOT_PID_NAMESPACE for part in host_identity().split()
-    )
+    return " ".join(identity.split(" ")[:3]) if " ipc:" in identity else machine_of(identity)
 
 
 def host_label() -> str:

@@ -116,7 +116,7 @@ class Settings:
         That is only the first usable one, unless the user has set UCX_TLS.
         """
         with self._applied():
-            lacking = resource_limits.lacking_kinds([resource_limits.measure_shared_memory()] * 2)
+            lacking = resource_limits.lacking_queue_memory()
             chosen = config.given("TLS")
         kinds = [kind for kind in SHARED_MEMORY if allows(chosen, kind) and kind not in lacking]
         return kinds if chosen else kinds[:1]

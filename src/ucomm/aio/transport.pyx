@@ -28,12 +28,12 @@ from ucomm.core.p2p.progress cimport CHANGED, Wait, drive, wait
 from ucomm.core.sys.list cimport Entry, Key, make_empty, visit_entries
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.context_ids cimport CHUNKS, COLLECTIVE_BIT, context_of_team, team_id_of
+from ucomm.core.transport.dispatch cimport connect
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PEER_FAILED, PENDING, Engine,
     Peer, Transfer, is_pending, lock, unlock, unlock_after_change)
 from ucomm.core.transport.peer_state cimport reject
 from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.transport.ucx_endpoint cimport connect
 from ucomm.core.worker.message_task cimport (
     SEND, MessageArgs, MessageTask, needs_request, new_task, post_task, prepare_to_send,
     release_task)
@@ -266,7 +266,7 @@ cdef bint renew(Peer* peer) noexcept nogil:
     peer.engine = engine
     peer.peer_index = peer_index
     peer.our_peer_index = -1  # under which the other side ignores us
-    peer.credit = EAGER_CREDIT
+    peer.credit = peer.full_credit = EAGER_CREDIT
     make_empty(&peer.rendezvous)
     return True
 
@@ -307,7 +307,7 @@ cdef class UcxEndpoint:
         cdef const char* raw = address
         lock(self.worker.engine)
         self.peer.our_peer_index = our_peer_index
-        connect(self.peer, raw)
+        connect(self.peer, raw, NULL)
         unlock_after_change(self.worker.engine)
         return not self.peer.broken
 

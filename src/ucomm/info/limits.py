@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ucomm.bootstrap.launcher import cpu_binding
-from ucomm.core.ucx import config, resource_limits
+from ucomm.core.ucx import config, resource_limits, tls
 from ucomm.info.ucx import Ucx
 
 _PEERS = 256  # a job of a size that anybody may grow to
@@ -26,19 +26,32 @@ class Limit(NamedTuple):
 def find(ucx: Ucx | None, cuda_problem: str | None) -> list[Limit]:
     """List the problems for a job with a rank on each CPU. ``ucx`` is None if it cannot start."""
     ranks = max(len(os.sched_getaffinity(0)), 2)
-    limits = [*_of_shared_memory(ranks), *_of_process(ranks), *_of_cpus()]
+    limits = [*_of_process(ranks), *_of_cpus()]
     if ucx is not None:
-        limits += [*_of_settings(ucx), *_of_rdma(ucx), *_of_gpus(ucx, cuda_problem)]
+        limits += [
+            *_of_shared_memory(),
+            *_of_settings(ucx),
+            *_of_rdma(ucx),
+            *_of_gpus(ucx, cuda_problem),
+        ]
     return limits
 
 
-def _of_shared_memory(ranks: int) -> Iterator[Limit]:
-    capacity = resource_limits.measure_shared_memory()
-    if max(capacity) < ranks:
+def _of_shared_memory() -> Iterator[Limit]:
+    from ucomm.core.worker.worker import can_share_memory  # which needs UCX loaded
+
+    chosen = config.given("TLS")
+    if not tls.allows_shared_memory(chosen):
         yield Limit(
-            f"There is shared memory for only {max(capacity)} ranks. More will talk through the "
-            "network stack, which is far slower.",
-            resource_limits.shared_memory_remedy(ranks),
+            f"UCX_TLS={chosen} rules out shared memory, so the ranks of a host will use the "
+            "network stack.",
+            "Unset UCX_TLS, or allow sm in it.",
+        )
+    elif not can_share_memory():
+        yield Limit(
+            "There is no shared memory, so the ranks of a host will talk through the network "
+            "stack, which is far slower.",
+            resource_limits.SHARED_MEMORY_REMEDY,
         )
 
 
@@ -77,13 +90,6 @@ def _of_cpus() -> Iterator[Limit]:
 
 
 def _of_settings(ucx: Ucx) -> Iterator[Limit]:
-    chosen = config.given("TLS")
-    if chosen and not ucx.transports.keys() & {"sysv", "posix"}:
-        yield Limit(
-            f"UCX_TLS={chosen} rules out shared memory, so the ranks of a host will use the "
-            "network stack.",
-            "Unset UCX_TLS, or allow sm in it.",
-        )
     if not any(name.startswith(("tcp", *_RDMA_TRANSPORTS)) for name in ucx.transports):
         settings = [f"UCX_{name}" for name in ("TLS", "NET_DEVICES") if config.given(name)]
         yield Limit(

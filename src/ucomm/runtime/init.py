@@ -22,6 +22,7 @@ from ucomm.collectives.algorithms import selection
 from ucomm.collectives.tasks.team import Team
 from ucomm.core.fault.finalize import await_at_exit
 from ucomm.core.ucx import resource_limits
+from ucomm.core.worker.worker import can_share_memory
 from ucomm.errors import ClosedError, ConfigError, TransportError
 from ucomm.runtime.gpu_check import watch_first_context
 from ucomm.runtime.job import Job
@@ -47,11 +48,10 @@ def _join(store: Store | None, rank: int, size: int, deadline: float | None) -> 
         forced = selection.parse_overrides(os.environ.get("UCOMM_ALGORITHMS", ""))
         timeouts = Timeouts.from_environment()
         if store is None:
-            lacking = resource_limits.lacking_kinds([resource_limits.measure_shared_memory()])
-            job_map = JobMap(os.urandom(8).hex(), [0], [False], [lacking])
+            job_map = JobMap(os.urandom(8).hex(), [0], [False], [0 if can_share_memory() else None])
         else:
             rendezvous = Rendezvous(store, rank, size, deadline)
-            job_map = rendezvous.agree_on_map(timeouts)
+            job_map = rendezvous.agree_on_map(timeouts, can_share_memory())
         job = Job(rank, job_map, rendezvous, timeouts)
         if is_profiling_requested():
             session = import_module("ucomm.profiling.session")  # which is above both APIs

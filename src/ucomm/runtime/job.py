@@ -16,6 +16,7 @@ from ucomm._util.auth import token_key
 from ucomm._util.format import calling_line
 from ucomm.collectives.tasks.team import ContextIds
 from ucomm.core.transport.admission import without_key
+from ucomm.core.ucx.resource_limits import SHARED_MEMORY_REMEDY
 from ucomm.core.ucx.tls import allows
 from ucomm.core.worker.worker import Worker
 from ucomm.errors import ConfigError, Error
@@ -44,6 +45,7 @@ class Job:
         self.identity = job_map.job, rank
         self.size = len(job_map.hosts)
         self.timeouts = timeouts
+        self.has_rings = job_map.domains[job_map.hosts[rank]] is not None
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self.contexts = ContextIds(rank)
         self.store = None if rendezvous is None else rendezvous.store
@@ -63,12 +65,8 @@ class Job:
                 settings,
                 job_map.oversubscribed[job_map.hosts[rank]],
                 timeouts.failure,
-                repairs_fifos=True,
                 key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
-            if not job_map.repairs_fifos:
-                self.worker.stop_fifo_repair()
-            self._use_rings(job_map)
             self.watchdog = Watchdog(
                 self.worker, rank, self.size, self._monitor, timeouts.slow_wait, finalize.workers
             )
@@ -77,7 +75,8 @@ class Job:
             finalize.register(self.worker, self.watchdog)
             self.worker.add_job(job_map.job, len(job_map.hosts), rank)
             self.remote_procs = RemoteProcs(self.worker, addresses)
-            address = without_key(self.worker.address)  # the other ranks derive it too
+            # The other ranks derive the key too.
+            address = self._open_inboxes(job_map) + without_key(self.worker.address)
         finally:  # an empty address tells the other ranks that this one could not start UCX
             if rendezvous is not None:
                 rendezvous.publish_address(address)
@@ -86,8 +85,15 @@ class Job:
         if self._monitor is not None:
             self.worker.watch_store(self._monitor.detach_liveness_socket())
 
-    def _use_rings(self, job_map: JobMap) -> None:
-        self.worker.use_rings(job_map.hosts.count(job_map.hosts[self._rank]) - 1)
+    def _open_inboxes(self, job_map: JobMap) -> bytes:
+        """Make the rings for the ranks that share our memory, and return their address."""
+        peers = job_map.ring_peers(self._rank)
+        if not self.worker.open_inboxes(peers):
+            raise ConfigError(
+                f"rank {self._rank} has no shared memory or descriptor left for its messages. "
+                f"{SHARED_MEMORY_REMEDY}"
+            )
+        return self.worker.inbox_address(peers[0]) if peers else b""
 
     def nccl_interface(self) -> str:
         """The interface that NCCL is to listen on: the job's own. Empty leaves the choice to NCCL.

@@ -2,10 +2,11 @@
 
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ucomm.core.ucx import resource_limits
 from ucomm.core.worker.worker import Worker
+from ucomm.errors import ConfigError
 
 Identity = tuple[str, int]  # a job's name, and a rank in it
 
@@ -14,7 +15,7 @@ class RemoteProcs:
     """The processes of other jobs that a rank knows.
 
     All ranks of a job get consecutive peer indices when the first of them is added. ``addresses``
-    gets the UCX address of each that is introduced, and ``watched`` holds those that have had a
+    gets the address of each that is introduced, and ``watched`` holds those that have had a
     liveness socket.
     """
 
@@ -39,6 +40,16 @@ class RemoteProcs:
     def index_of(self, identity: Identity) -> int:
         """Return the peer index of a process of any job."""
         return self._first_indices[identity[0]] + identity[1]
+
+    def open_inboxes(self, identities: Sequence[Identity]) -> dict[Identity, bytes]:
+        """Make rings for processes that share our memory, and return the address for each."""
+        indices = {identity: self.index_of(identity) for identity in identities}
+        if not self._worker.open_inboxes(list(indices.values())):
+            raise ConfigError(
+                "there is no shared memory or descriptor left for the other group's messages. "
+                f"{resource_limits.SHARED_MEMORY_REMEDY}"
+            )
+        return {identity: self._worker.inbox_address(index) for identity, index in indices.items()}
 
     def introduce(self, identity: Identity, address: bytes, our_index: int) -> None:
         """Make a process reachable. ``our_index`` is this rank's peer index in that one's table."""

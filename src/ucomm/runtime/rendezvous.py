@@ -1,6 +1,6 @@
 """The first step of joining: ranks register with the store, and learn where the others run.
 
-They then publish their UCX addresses there, for peers to look up on first use.
+They then publish their addresses there, for peers to look up on first use.
 """
 
 import hmac
@@ -10,25 +10,18 @@ import os
 import socket
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Never
 
 from ucomm._util.auth import token_key
 from ucomm._util.format import name_ranks, warn
-from ucomm._util.host_id import (
-    host_identity,
-    machine_of,
-    share_ipc_across_net_namespaces,
-    share_ipc_across_pid_namespaces,
-)
+from ucomm._util.host_id import host_identity, machine_of, memory_domain
 from ucomm._util.timeouts import failure_seconds, slow_wait_seconds, time_left
 from ucomm._util.version import VERSION, describe_mismatch
 from ucomm.bootstrap.store.address import is_loopback
 from ucomm.bootstrap.store.client import Store
 from ucomm.bootstrap.store.monitor_client import MonitorClient
 from ucomm.bootstrap.store.protocol import MAX_RANGE
-from ucomm.core.ucx.resource_limits import ShmCapacity, lacking_kinds, measure_shared_memory
 from ucomm.errors import ConfigError, Error, RankFailedError, TimeoutError
 
 _TURN = "ucomm/turn"
@@ -45,14 +38,19 @@ class JobMap(NamedTuple):
     """A host number for each rank."""
     oversubscribed: list[bool]
     """For each host, whether its ranks, or all ranks on its machine, outnumber their cores."""
-    lacking: list[list[str]]
-    """For each host, the kinds of shared memory that are too small for its ranks."""
+    domains: list[int | None]
+    """For each host, a number that it shares with those that rings reach; None if it has none."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
-    repairs_fifos: bool = True
-    """Whether ranks may repair UCX's shared-memory FIFOs: they can reach all writers."""
-    without_system_v: Sequence[int] = ()
-    """The hosts that must not use System V memory, since UCX would mistake others' for theirs."""
+
+    def ring_peers(self, rank: int) -> list[int]:
+        """Return the other ranks that one can reach through shared memory."""
+        domain = self.domains[self.hosts[rank]]
+        return [
+            other
+            for other, host in enumerate(self.hosts)
+            if other != rank and domain is not None and self.domains[host] == domain
+        ]
 
     def pack(self) -> str:
         """Return the map as text. Every rank fetches it, so regular maps stay small at any size."""
@@ -125,11 +123,14 @@ class Rendezvous:
     def _facts_of_all(self) -> list[bytes | None]:
         return self.store._peek_range(self._key("rank/"), range(self._size))
 
-    def agree_on_map(self, timeouts: Timeouts) -> JobMap:
-        """Wait for all ranks, and return the map. After a timeout or an interrupt, try again."""
+    def agree_on_map(self, timeouts: Timeouts, has_memory: bool) -> JobMap:
+        """Wait for all ranks, and return the map. After a timeout or an interrupt, try again.
+
+        ``has_memory`` says whether this rank can share memory with the others of its host.
+        """
         self.store._keep_alive(timeouts.failure)
         self._compare_with_first()
-        self._claim_rank(timeouts.failure)
+        self._claim_rank(timeouts.failure, has_memory)
         try:
             self._listener.setblocking(False)
             self._listener.bind(self._liveness_address(self._rank))
@@ -198,11 +199,11 @@ class Rendezvous:
                 f"{first} was given {size}, but {self._name} was given {self._size}"
             )
 
-    def _claim_rank(self, timeout: float) -> None:
+    def _claim_rank(self, timeout: float, has_memory: bool) -> None:
         """Store facts about this rank under its number, and register with the monitor."""
         claimant = f"process {os.getpid()} on host {os.uname().nodename}"
         cores = sorted(os.sched_getaffinity(0))
-        facts = [host_identity(), cores, measure_shared_memory(), self.store.local_ip]
+        facts = [host_identity(), cores, has_memory, self.store.local_ip]
         nonce = os.urandom(8).hex()  # threads of one process have all else in common
         holder, held, *_ = self._claim(f"rank/{self._rank}", [claimant, nonce, *facts])
         if held != nonce:
@@ -223,22 +224,24 @@ class Rendezvous:
         """Build the map from all ranks' facts. The last rank to arrive calls this."""
         numbers: dict[str, int] = {}
         cores: dict[int, set[int]] = {}
-        capacities: dict[int, list[ShmCapacity]] = {}
+        lacking: set[str] = set()
         hosts, distant_ip = [], ""
         for facts in self._facts_of_all():
             if facts is None:
                 return  # it has just given up
-            _, _, identity, allowed, capacity, ip = json.loads(facts)
+            _, _, identity, allowed, has_memory, ip = json.loads(facts)
             hosts.append(numbers.setdefault(identity, len(numbers)))
             cores.setdefault(hosts[-1], set()).update(allowed)
-            capacities.setdefault(hosts[-1], []).append(ShmCapacity(*capacity))
+            if not has_memory:
+                lacking.add(identity)
             distant_ip = distant_ip if is_loopback(ip) else ip
         oversubscribed = _find_oversubscribed(list(numbers), Counter(hosts), cores)
-        lacking = [lacking_kinds(capacity) for capacity in capacities.values()]
-        repairs_fifos = not share_ipc_across_net_namespaces(numbers)
-        apart = share_ipc_across_pid_namespaces(list(numbers))
-        job = os.urandom(8).hex()
-        job_map = JobMap(job, hosts, oversubscribed, lacking, distant_ip, repairs_fifos, apart)
+        first_hosts: dict[str, int] = {}
+        domains = [
+            None if identity in lacking else first_hosts.setdefault(memory_domain(identity), host)
+            for identity, host in numbers.items()
+        ]
+        job_map = JobMap(os.urandom(8).hex(), hosts, oversubscribed, domains, distant_ip)
         self.store._close_unused_listeners()
         self._publish_outcome({"job_map": job_map.pack()})
 
@@ -255,7 +258,7 @@ class Rendezvous:
         sockets: dict[int, int] = {}
         for rank, host in enumerate(job_map.hosts):
             if rank != self._rank and host == job_map.hosts[self._rank]:
-                # Should descriptors or the backlog run out, UCX's own checks remain.
+                # Should descriptors or the backlog run out, the store's reports remain.
                 with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
                     connection.setblocking(False)
                     connection.connect(self._liveness_address(rank))
@@ -263,7 +266,7 @@ class Rendezvous:
         return self._listener.detach(), sockets
 
     def publish_address(self, address: bytes) -> None:
-        """Store this rank's UCX address. An empty one says that it could not start UCX."""
+        """Store this rank's address. An empty one says that it could not start UCX."""
         self.store.set(self._key(f"address/{self._rank}"), address)
 
     def address_of(self, identity: tuple[str, int]) -> bytes | None:

@@ -4,7 +4,6 @@ import os
 
 from ucomm._util import env_vars
 from ucomm._util.format import log_info, warn
-from ucomm._util.host_id import is_in_pid_namespace
 from ucomm.bootstrap.store.address import format_address, is_loopback, is_wildcard, listen
 from ucomm.bootstrap.store.client import Store
 from ucomm.core.ucx import config, resource_limits, tls, worker_settings
@@ -16,14 +15,15 @@ def choose(
     store: Store | None, job_map: JobMap, rank: int, failure_seconds: float
 ) -> tuple[str, dict[str, str]]:
     """Return the rank's IP address, which is empty if it uses no network, and its UCX settings."""
-    lacking = _unusable_memory(job_map, job_map.hosts[rank])
-    _report_shortage(job_map, rank, lacking)
+    has_rings = job_map.domains[job_map.hosts[rank]] is not None
+    if not has_rings:
+        _report_shortage(job_map, rank)
     ip, distant_ip = _network_ends(store, job_map)
     settings = worker_settings.worker_defaults(
         one_host=not ip,
         loopback_only=not distant_ip,
         failure_seconds=failure_seconds,
-        lacking=lacking,
+        has_rings=has_rings,
     )
     if ip:
         ip, chosen = _choose_interface(rank, ip, distant_ip, settings)
@@ -39,16 +39,6 @@ def interface_with(ip: str) -> str:
 
     found = interfaces.for_connection(ip, "")
     return "" if found is None else found.name
-
-
-def _unusable_memory(job_map: JobMap, host: int) -> list[str]:
-    """The kinds of shared memory that UCX must not use on a host."""
-    lacking = job_map.lacking[host]
-    # A job that is yet to connect may be in a container that shares this one's System V memory.
-    may_share_ipc = bool(os.environ.get(env_vars.REACHABLE_AT)) and is_in_pid_namespace()
-    if host in job_map.without_system_v or (may_share_ipc and not lacking):
-        return list(dict.fromkeys(["sysv", *lacking]))
-    return lacking
 
 
 def _network_ends(store: Store | None, job_map: JobMap) -> tuple[str, str]:
@@ -90,26 +80,22 @@ def _choose_interface(
     )
 
 
-def _report_shortage(job_map: JobMap, rank: int, lacking: list[str]) -> None:
-    """Raise or warn if the host is short of shared memory.
+def _report_shortage(job_map: JobMap, rank: int) -> None:
+    """Raise or warn if the user's settings allow the shared memory that a host lacks.
 
-    One rank warns for its host. If only /dev/shm is short, nothing is lost.
+    One rank warns for its host.
     """
     host = job_map.hosts[rank]
-    short, ranks = job_map.lacking[host], job_map.hosts.count(host)
-    chosen = config.given("TLS")
-    usable = set((chosen or "").split(",")) - {"self", "cma", *short}
-    if len(short) == 2:
-        usable -= {"sm", "shm", "mm"}
-    if ranks > 1 and short and not usable:
+    ranks, chosen = job_map.hosts.count(host), config.given("TLS")
+    if ranks == 1 or not tls.allows_shared_memory(chosen):
+        return
+    if not tls.allows_network(chosen):
         raise ConfigError(
             f"UCX_TLS={chosen} allows only shared memory, which this host is short of. "
-            f"{resource_limits.shared_memory_remedy(ranks)}"
+            f"{resource_limits.SHARED_MEMORY_REMEDY}"
         )
-    is_affected = short and "sysv" in lacking and tls.allows(chosen, "sysv")
-    if ranks > 1 and rank == job_map.hosts.index(host) and is_affected:
-        route = "the network stack, which is slower" if "posix" in lacking else "/dev/shm"
+    if rank == job_map.hosts.index(host):
         warn(
             f"the host of rank {rank} is short of shared memory, so its {ranks} ranks talk "
-            f"through {route}. {resource_limits.shared_memory_remedy(ranks)}"
+            f"through the network stack, which is slower. {resource_limits.SHARED_MEMORY_REMEDY}"
         )

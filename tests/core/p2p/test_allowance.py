@@ -97,4 +97,4 @@ def test_long_keys_travel_where_ucx_allows_only_short_headers(launch, segment):
             assert status.tag == key
         ucomm.wait_all(sends)
     """
-    launch(2, code, env={"UCX_MM_SEG_SIZE": str(segment)}).succeed()
+    launch(2, code, env={"UCX_TLS": "tcp,self", "UCX_TCP_TX_SEG_SIZE": str(segment)}).succeed()

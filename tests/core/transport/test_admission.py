@@ -15,7 +15,7 @@ from support.processes import LIMIT
 
 import ucomm
 from ucomm.core.ucx import loader, worker_settings
-from ucomm.core.ucx.tls import allows_network, narrow
+from ucomm.core.ucx.tls import allows_network, beside_rings, narrow
 
 PROOF_BYTES = 272
 
@@ -198,6 +198,7 @@ def test_any_network_calls_for_a_password(transports):
 def test_a_job_in_shared_memory_needs_no_password():
     for given in None, "^cuda", "sm,self,cuda_copy", "tcp,posix":
         assert not allows_network(narrow(given, one_host=True, lacking=()))
+        assert not allows_network(beside_rings(given, one_host=True))
 
 
 def test_a_job_on_a_network_and_one_on_none_hear_each_other(launch):

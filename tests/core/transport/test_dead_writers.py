@@ -1,22 +1,16 @@
-"""A rank that dies while writing to a peer's shared-memory queue does not block it for the rest.
+"""A process that dies or is paused while it writes to a peer's ring holds up nobody else.
 
-A send from the mapping of an empty file faults just there: after it has claimed a slot. Most
-tests leave the ranks without rings, since only a queue of UCX's has several writers.
+A send from the mapping of an empty file faults just there: in the middle of its copy.
 """
 
 import textwrap
 
 import pytest
-from support.clusters import OWN_UCX
 from support.networks import Network
 
 PRELUDE = """
-import ctypes, mmap, pathlib, resource
+import contextlib, ctypes, mmap, pathlib, resource
 import numpy as np, ucomm
-ucomm.world  # which loads UCX
-from ucomm.runtime.job import Job
-if "RINGS" not in os.environ:
-    Job._use_rings = lambda *_: None
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 DATA = np.arange(12_000)
 FILE = pathlib.Path(__file__).with_name("data")
@@ -57,11 +51,9 @@ def await_pause(pid):
 
 def acquaint(comm):
     "Connect every pair, and return the ranks' process ids."
-    for _ in range(2):  # a first message may wait in its sender for the connection
-        for other in range(comm.size):
-            comm.send(os.getpid(), other)
-        pids = [comm.recv(other) for other in range(comm.size)]
-    return pids
+    for other in range(comm.size):
+        comm.send(os.getpid(), other)
+    return [comm.recv(other) for other in range(comm.size)]
 
 def await_failure(comm, source):
     try:
@@ -72,7 +64,6 @@ def await_failure(comm, source):
         raise AssertionError("half a message has arrived")
 """
 
-CLUSTER = pytest.mark.cluster
 pytestmark = pytest.mark.unsanitized  # which would catch the fault
 
 
@@ -96,16 +87,11 @@ def survivors(launch):
 @pytest.mark.parametrize(
     ("env", "earlier"),
     [
-        pytest.param({"RINGS": ""}, 3, id="a ring"),
-        pytest.param({"UCX_TLS": "sysv,self"}, 1, id="sysv"),
-        pytest.param({"UCX_TLS": "posix,self"}, 80, id="posix, on the second lap"),
-        pytest.param(
-            {"UCX_MM_FIFO_SIZE": "16", "UCX_MM_FIFO_ELEM_SIZE": "192"}, 3, id="other sizes"
-        ),
-        pytest.param({"UCOMM_UCX_DIR": str(OWN_UCX)}, 1, id="a cluster's UCX", marks=CLUSTER),
+        pytest.param({}, 1, id="System V"),
+        pytest.param({"UCX_TLS": "posix"}, 600, id="a memfd, on the second lap"),
     ],
 )
-def test_messages_on_both_sides_of_the_gap_arrive(survivors, env, earlier):
+def test_the_dead_ranks_earlier_messages_and_everybody_elses_arrive(survivors, env, earlier):
     code = f"""
         comm = ucomm.world()
         pids = acquaint(comm)
@@ -131,7 +117,7 @@ def test_messages_on_both_sides_of_the_gap_arrive(survivors, env, earlier):
     assert survivors(3, code, env) == ["[1, 2]", "[1, 2]", "last words"]
 
 
-def test_several_writers_die_in_the_queues_of_all_survivors(survivors):
+def test_several_writers_die_in_the_rings_of_all_survivors(survivors):
     code = """
         comm = ucomm.world()
         acquaint(comm)
@@ -144,28 +130,26 @@ def test_several_writers_die_in_the_queues_of_all_survivors(survivors):
 
 
 @pytest.mark.parametrize("death", ["os.kill(os.getpid(), signal.SIGKILL)", "die_writing(comm, 1)"])
-def test_the_slot_of_a_paused_writer_is_kept_for_it(survivors, death):
+def test_a_paused_writer_delays_neither_messages_nor_the_news_of_a_death(survivors, death):
     code = f"""
         comm = ucomm.world()
         pids = acquaint(comm)
         if rank == 0:
             await_pause(pids[2])
-            comm.send("behind the paused one", 1)
+            comm.send("past the paused one", 1)
             {death}
         if rank == 1:
-            await_death(pids[0])
-            time.sleep(0.3)  # ample for taking the slot by mistake
+            print(comm.recv(0, timeout=20))
+            await_failure(comm, 0)
             resume_writer()
             print(np.array_equal(comm.recv(2, timeout=20), DATA))
-            print(comm.recv(0))
-            await_failure(comm, 0)
         if rank == 2:
             pause_writing(comm, 1)
     """
-    assert survivors(3, code) == ["True", "behind the paused one"]
+    assert survivors(3, code) == ["True", "past the paused one"]
 
 
-def test_so_is_the_slot_of_a_writer_from_another_job(survivors):
+def test_nor_does_one_from_another_job(survivors):
     code = """
         from ucomm import MPI
         parent = MPI.Comm.Get_parent()
@@ -178,8 +162,7 @@ def test_so_is_the_slot_of_a_writer_from_another_job(survivors):
             await_pause(pids[2])
             die_writing(comm, 1)
         else:
-            await_death(pids[0])
-            time.sleep(0.3)
+            await_failure(comm, 0)
             resume_writer()
             print(np.array_equal(comm.recv(2, timeout=20), DATA))
             comm.send("thanks", 2)
@@ -190,24 +173,16 @@ def test_so_is_the_slot_of_a_writer_from_another_job(survivors):
     assert survivors(2, code) == ["True", "thanks"]
 
 
-def test_so_is_the_slot_of_a_writer_that_shares_memory_but_no_network(tmp_path):
-    """As in containers with the host's IPC. Its silence says nothing about its being dead."""
+def test_ranks_that_share_memory_but_no_network_use_tcp(tmp_path):
+    """As in containers with the host's IPC. One could not wake the other."""
     code = """
-        pids = acquaint(comm)
-        if rank == 0:
-            await_pause(pids[2])
-            os.kill(os.getpid(), signal.SIGKILL)
-        if rank == 1:
-            await_death(pids[0])
-            time.sleep(0.3)
-            resume_writer()
-            print(np.array_equal(comm.recv(2, timeout=20), DATA), "bytes.tcp" in comm.counters())
-        if rank == 2:
-            pause_writing(comm, 1)
+        acquaint(comm)
+        print(*sorted(name for name in comm.counters() if name.startswith("endpoints")))
     """
     with Network(2, sharing_memory=True) as network:
-        _, reader, writer = network.start_job([0, 0, 1], inline(code, tmp_path), limit=30)
-        assert (reader.succeed(), writer.succeed()) == ("True False\n", "")
+        first, _, other = network.start_job([0, 0, 1], inline(code, tmp_path), limit=30)
+        assert first.succeed() == "endpoints.shm endpoints.tcp\n"
+        assert other.succeed() == "endpoints.tcp\n"
 
 
 def test_a_death_on_another_host_is_told_despite_a_paused_writer(tmp_path):
@@ -246,93 +221,33 @@ def test_a_rank_that_has_finished_can_still_leave(survivors):
     assert survivors(3, code) == ["has left"]
 
 
-def test_a_queue_works_although_its_first_writer_never_woke_the_reader(survivors):
-    """A greeting cannot be made to fault, so this leaves by hand what a kill would."""
-    code = """
-        comm = ucomm.world()
-        if rank == 1:
-            from ucomm.core.ucx import fifo_layout
-            queues = fifo_layout.new_fifos(())
-            assert [(queue.stride, queue.size) for queue in queues] == [(128, 64)] * 2
-            for queue in queues:
-                ctypes.c_int64.from_address(queue.control).value = 1
-        meet()
-        if rank == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        if rank == 2:
-            comm.send("hello", 1)
-        while rank == 1 and comm.probe(block=False) is None:
-            time.sleep(0.005)
-        if rank == 1:
-            print(comm.recv(2))
-    """
-    assert survivors(3, code) == ["hello"]
-
-
-# Memory handles. Their chunks are copied before they are sent, so a gap is made by hand.
-
-HANDLES = """
-import ucomm.core
-from ucomm.core.ucx import fifo_layout
-
-def own_queue():
-    "Returns the handle that opens it too. One kind of shared memory is in use."
-    handle = ucomm.core.MemoryHandle(np.zeros_like(DATA))
-    (queue,) = fifo_layout.new_fifos(())
-    return handle, ctypes.c_int64.from_address(queue.control)
-
-def leave_gap(claimed):
-    "As a writer does that is killed once it has claimed a slot. Nobody else may be writing."
-    claimed.value = (claimed.value & (1 << 63) - 1) + 1
-"""
-
-
-@pytest.mark.parametrize("blocked", ["the owner's queue", "an unused queue", "the user's queue"])
-def test_remote_keys_go_on_after_a_writer_has_died(launch, blocked):
+@pytest.mark.parametrize("mishap", ["die", "pause"])
+def test_a_handle_serves_the_others_whatever_befalls_one_user_in_mid_write(launch, mishap):
     code = f"""
-        handle, claimed = own_queue()
+        import ucomm.core
         comm = ucomm.world()
-        packed = comm.bcast(handle.pack() if rank == 0 else None)
-        if rank == 0 and {blocked == "an unused queue"}:
-            leave_gap(claimed)
-        comm.barrier()
+        pids, array = acquaint(comm), np.zeros_like(DATA)
+        key = ucomm.core.RemoteKey(comm.bcast(ucomm.core.MemoryHandle(array).pack()))
         if rank == 1:
-            key = ucomm.core.RemoteKey(packed)
-            key.put(DATA, timeout=20)
-        comm.barrier()
-        if rank == {int(blocked == "the user's queue")}:
-            leave_gap(claimed)
-        comm.barrier()
-        for number in range(30 * rank):
-            key.put(DATA + number, timeout=20)
-            assert np.array_equal(key.get(np.empty_like(DATA), timeout=20), DATA + number)
-        comm.barrier()
-    """
-    launch(2, PRELUDE + HANDLES + textwrap.dedent(code), env={"UCX_TLS": "sysv,self"}).succeed()
-
-
-def test_a_gap_is_kept_for_as_long_as_a_key_user_is_paused(launch):
-    code = """
-        handle, claimed = own_queue()
-        comm = ucomm.world()
-        pids = acquaint(comm)
-        key = ucomm.core.RemoteKey(comm.bcast(handle.pack() if rank == 0 else None))
-        key.put(DATA, timeout=20)
-        comm.barrier()
+            if {mishap == "pause"}:
+                libc = ctypes.CDLL(None)
+                libc.signal(signal.SIGBUS, libc.usleep)
+            key.put(unreadable(FILE), timeout=20)
+        if rank == 2:
+            await_{"pause" if mishap == "pause" else "death"}(pids[1])
+            for number in range(30):
+                key.put(DATA + number, timeout=20)
+                assert np.array_equal(key.get(np.empty_like(DATA), timeout=20), DATA + number)
+            resume_writer()
+            comm.send(None, 0)
         if rank == 0:
-            os.kill(pids[1], signal.SIGSTOP)
-            while status(pids[1], "State") != "T":
-                time.sleep(0.005)
-            leave_gap(claimed)
-            request = key.iput(DATA)
-            time.sleep(1)  # ample for taking the slot by mistake
-            print(request.test())
-            os.kill(pids[1], signal.SIGCONT)
-            request.wait(20)
-        comm.barrier()
+            comm.recv(2, timeout=20)
+            with contextlib.suppress(ucomm.RankFailedError):
+                comm.recv(1, timeout=20)  # until it has ended
+            print(array[0])
     """
-    job = launch(2, PRELUDE + HANDLES + textwrap.dedent(code), env={"UCX_TLS": "sysv"})
-    assert job.succeed() == "False\n"
+    job = launch(3, PRELUDE + textwrap.dedent(code), "--keep-going").finish()
+    assert (job.returncode, job.out) == (0, f"{0 if mishap == 'pause' else 29}\n"), job.err
 
 
 def test_a_key_in_another_network_namespace_leaves_shared_memory_alone(tmp_path):

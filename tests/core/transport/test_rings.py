@@ -3,6 +3,7 @@
 import inspect
 import random
 import textwrap
+import time
 
 import numpy as np
 import pytest
@@ -16,17 +17,6 @@ IN_MEMORY = ("shm",)
 EDGES = [0, 200, 2048, 32768, 32896, 65536, 262144, 2 << 20]
 
 
-def use_rings(comm):
-    """Exchange messages until every pair of ranks has switched to its rings."""
-    while True:
-        sends = [comm.isend(None, rank) for rank in range(comm.size)]
-        for rank in range(comm.size):
-            comm.recv(rank, timeout=PATIENCE)
-        ucomm.wait_all(sends)
-        if comm.allreduce(comm.counters().get("shm.rings", 0), "min") == comm.size - 1:
-            return
-
-
 def copied(comm):
     """The bytes that all ranks have moved by single copies."""
     counters = comm.counters()
@@ -36,7 +26,6 @@ def copied(comm):
 PRELUDE = f"""
 import pathlib, threading
 PATIENCE = {PATIENCE}
-{inspect.getsource(use_rings)}
 {inspect.getsource(copied)}
 import numpy as np, ucomm
 comm = ucomm.world()
@@ -74,11 +63,10 @@ def random_traffic(comm, count):
 
 @on_ranks(3, IN_MEMORY)
 def test_messages_of_every_size_keep_their_order_through_many_laps(comm):
-    use_rings(comm)
     random_traffic(comm, 600)
 
 
-def test_order_is_kept_across_the_switch_from_ucx_to_the_rings(script):
+def test_order_is_kept_while_both_ranks_connect_at_once(script):
     code = """
         sizes = [1, 5000, 40_000, 1, 300] * 60
         sends = []
@@ -89,7 +77,6 @@ def test_order_is_kept_across_the_switch_from_ucx_to_the_rings(script):
         for index, size in enumerate(sizes):
             assert np.array_equal(comm.recv(1 - rank), np.full(size, index))
         ucomm.wait_all(sends)
-        use_rings(comm)
     """
     script(2, code).succeed()
 
@@ -98,11 +85,11 @@ def test_jobs_with_rings_of_different_sizes_can_talk(script):
     code = """
         from ucomm import MPI
         parent = MPI.Comm.Get_parent()
-        if not parent:
-            comm._team.worker.use_rings(1000)
-        bridge = parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 1)
-        comm = bridge.Merge(bool(parent)).to_ucomm()
-        use_rings(comm)
+        bridge = parent or MPI.COMM_WORLD.Spawn(sys.executable, [__file__], 9)
+        merged = bridge.Merge(bool(parent)).to_ucomm()  # the parent's 9 inboxes are of 256 KiB
+        comm = merged.split(int(merged.rank > 1))
+        if merged.rank > 1:
+            sys.exit()
         window = comm.window(np.zeros(70_000))
         window.fence()
         window.put(np.arange(140_000.0)[::2], 1 - comm.rank)
@@ -117,9 +104,104 @@ def test_jobs_with_rings_of_different_sizes_can_talk(script):
     script(1, code).succeed()
 
 
+def test_a_first_message_needs_nothing_of_its_receiver(script):
+    code = """
+        pid = pathlib.Path(__file__).with_name("pid")
+        if rank == 1:
+            pid.with_suffix(".new").write_text(str(os.getpid()))
+            pid.with_suffix(".new").rename(pid)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            print(comm.recv(0, timeout=PATIENCE).sum())
+        else:
+            while not pid.exists() or ") T " not in open(f"/proc/{pid.read_text()}/stat").read():
+                time.sleep(0.005)
+            comm.send(np.ones(10_000), 1, timeout=PATIENCE)
+            os.kill(int(pid.read_text()), signal.SIGCONT)
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    assert script(2, code, "--keep-going").finish().out == "10000.0\n"
+
+
+@on_ranks(2, IN_MEMORY)
+def test_no_message_is_missed_as_its_reader_falls_asleep(comm):
+    """Only the progress thread receives, which nothing but the message would ever wake."""
+    draw, out = random.Random(0), np.zeros(1, int)
+    for number in range(1, 300):
+        if comm.rank == 0:
+            reply, deadline = comm.irecv(1, out=out), time.monotonic() + PATIENCE
+            comm.send(np.array([number]), 1)
+            while out[0] != number:
+                assert time.monotonic() < deadline
+                time.sleep(1e-4)
+            reply.wait()
+        else:
+            comm.recv(0, out=out, timeout=PATIENCE)
+            time.sleep(draw.uniform(0.8e-3, 2.4e-3))  # around when that thread takes over
+            comm.send(out, 0)
+
+
+@on_ranks(3, IN_MEMORY)
+def test_nor_as_its_inbox_is_left_to_the_doorbell(comm):
+    draw = random.Random(comm.rank)
+    for number in range(200):
+        if comm.rank == 0:
+            for other in 1, 2:
+                comm.send(number, other)
+            assert [comm.recv(other, timeout=PATIENCE) for other in (1, 2)] == [number] * 2
+        else:
+            assert comm.recv(0, timeout=PATIENCE) == number
+            comm.send(number, 0)
+        for _ in range(draw.randrange(10_000)):  # each is a round of progress
+            comm.probe(tag="none", block=False)
+
+
+def test_a_direction_that_cannot_attach_its_ring_goes_through_ucx(script):
+    """Rank 1's memfd is out of reach, as that of a process that is not dumpable."""
+    code = f"""
+        if rank == 1:
+            for fd in os.listdir("/proc/self/fd"):
+                if "memfd:ucomm" in os.path.realpath(f"/proc/self/fd/{{fd}}"):
+                    os.dup2(0, int(fd))
+        meet()
+        first, x = int(os.environ["FIRST"]), np.arange({LARGE})
+        for sent in x, x[:10], x[::2], x:
+            if rank == first:
+                comm.send(sent, 1 - rank)
+            comm.probe()  # which, unlike a receive, leaves it to the first sender to connect
+            assert np.array_equal(comm.recv(1 - rank, timeout=PATIENCE), sent)
+            if rank != first:
+                comm.send(sent, 1 - rank)
+        print(rank, *[name for name in comm.counters() if name.startswith("endpoints")])
+    """
+    settings = {"UCX_TLS": "posix,cma,tcp", "UCOMM_REACHABLE_AT": "127.0.0.1"}
+    for first, way_back in ("0", "tcp"), ("1", "shm"):
+        lines = sorted(script(2, code, FIRST=first, **settings).succeed().splitlines())
+        assert lines == ["0 endpoints.tcp", f"1 endpoints.{way_back}"]
+
+
+def test_a_job_keeps_no_inboxes_for_children_that_have_ended(script):
+    code = """
+        from ucomm import MPI
+        def segments():
+            return open("/proc/self/maps").read().count("SYSV")
+        if parent := MPI.Comm.Get_parent():
+            parent.send(parent.recv(source=0), 0)
+            parent.Disconnect()
+            sys.exit()
+        before, deadline = segments(), time.monotonic() + PATIENCE
+        for number in range(3):
+            child = MPI.COMM_SELF.Spawn(sys.executable, [__file__], 1)
+            assert child.sendrecv(number, 0) == number and segments() > before
+            child.Disconnect()
+        while segments() > before:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    """
+    script(1, code).succeed()
+
+
 @on_ranks(2, IN_MEMORY)
 def test_eager_sends_that_overflow_the_ring_return_while_the_receiver_is_busy(comm, folder):
-    use_rings(comm)
     x = np.empty(200_000, "u1")
     if comm.rank == 0:
         eventually((folder / "busy").exists)
@@ -140,7 +222,6 @@ def test_eager_sends_that_overflow_the_ring_return_while_the_receiver_is_busy(co
 @pytest.mark.parametrize(("transports", "copies"), [("all", True), ("^cma", False)])
 def test_large_data_takes_a_single_copy_unless_that_is_ruled_out(script, transports, copies):
     code = f"""
-        use_rings(comm)
         x, other, totals = np.arange({LARGE}), 1 - rank, [0]
         def check(arrived, sent):
             assert np.array_equal(arrived, sent)
@@ -173,7 +254,6 @@ def test_large_data_takes_a_single_copy_unless_that_is_ruled_out(script, transpo
 )
 def test_a_collective_takes_a_single_copy_for_blocks_that_are_read_once(script, call, blocks):
     code = f"""
-        use_rings(comm)
         ring, x = comm.cart([2], periods=[True]), np.arange({LARGE})
         result = {call}
         assert result is None or (np.reshape(result, (-1, x.size)) == x).all()
@@ -184,7 +264,6 @@ def test_a_collective_takes_a_single_copy_for_blocks_that_are_read_once(script, 
 
 def test_a_single_copy_needs_nothing_of_its_sender(script):
     code = f"""
-        use_rings(comm)
         pid, x = comm.bcast(os.getpid()), np.arange({LARGE})
         if rank == 0:
             send = comm.isend(x, 1)
@@ -202,7 +281,6 @@ def test_a_single_copy_needs_nothing_of_its_sender(script):
 
 def test_both_routes_are_tried_and_an_idle_sender_writes_part(script):
     code = f"""
-        use_rings(comm)
         x, count = np.empty({4 * LARGE}, "u1"), 0
         def is_done():
             written = comm.bcast(comm.counters().get("shm.bytes_written", 0))
@@ -221,7 +299,6 @@ def test_both_routes_are_tried_and_an_idle_sender_writes_part(script):
 
 def test_a_window_tries_both_routes_for_puts_and_for_gets(script):
     code = f"""
-        use_rings(comm)
         window, got = comm.window(np.zeros({LARGE}, int)), np.empty({LARGE}, int)
         def put(x):
             window.put(x, 1 - rank)
@@ -251,7 +328,6 @@ DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}
 def test_the_ring_takes_over_when_the_kernel_starts_to_refuse(script, denied):
     code = f"""
         from support.seccomp import deny_cross_memory
-        use_rings(comm)
         window = comm.window(np.zeros({LARGE}, int))
         for index in range(12):
             if index == 1:
@@ -277,7 +353,6 @@ def test_a_death_in_a_large_transfer_fails_the_other_end_and_gives_no_wrong_data
     script, victim, transports
 ):
     code = f"""
-        use_rings(comm)
         x = np.empty({16 * LARGE}, "u1")
         try:
             for index in range(10**6):

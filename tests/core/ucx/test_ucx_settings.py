@@ -6,8 +6,8 @@ import os
 import pytest
 
 from ucomm.core.ucx import config as ucx_config
-from ucomm.core.ucx import fifo_layout, loader, worker_settings
-from ucomm.core.ucx.tls import narrow
+from ucomm.core.ucx import loader, worker_settings
+from ucomm.core.ucx.tls import beside_rings, narrow
 
 SHOW_ROUTES = """
     import ucomm
@@ -43,6 +43,21 @@ SHOW_ROUTES = """
 )
 def test_transports_are_only_narrowed_and_never_to_nothing(given, one_host, lacking, used):
     assert narrow(given, one_host=one_host, lacking=lacking) == used
+
+
+@pytest.mark.parametrize(
+    ("given", "one_host", "used"),
+    [
+        (None, False, "^sm"),
+        ("all", True, "^sm,tcp,ib"),
+        ("^cma,tcp", True, "^cma,tcp,sm,ib"),
+        ("sysv", True, "self"),
+        ("tcp,sm,cuda_copy", True, "cuda_copy,self"),
+        ("self,rc,tcp,posix,cma", False, "self,rc,tcp"),
+    ],
+)
+def test_rings_replace_ucxs_shared_memory(given, one_host, used):
+    assert beside_rings(given, one_host=one_host) == used
 
 
 @pytest.mark.parametrize("transports", ["^cuda", "tcp,sm,self"])
@@ -147,16 +162,3 @@ def test_a_device_that_ucx_does_not_use_changes_nothing(rdma_defaults, monkeypat
         with monkeypatch.context() as patch:
             patch.setenv(name, value)
             assert is_for_tcp(rdma_defaults(60)) != is_used
-
-
-def test_the_queues_of_a_ucx_that_was_not_checked_are_left_alone(python):
-    assert fifo_layout._version() <= fifo_layout._NEWEST_CHECKED, "check this UCX, and raise that"
-    code = """
-        import ucomm
-        from ucomm.core.ucx import fifo_layout
-        ucomm.world()
-        print(len(fifo_layout.new_fifos(())))
-        fifo_layout._version = lambda: (1, 23)
-        print(len(fifo_layout.new_fifos(())))
-    """
-    assert python(code).succeed() == "2\n0\n"

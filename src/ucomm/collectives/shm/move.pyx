@@ -72,7 +72,7 @@ cdef inline bint follows_as_message(const ExchangeTask* task,
     """Whether a block is on a device, or is better sent by a single copy."""
     return has_device_data(block) or (
         block.descriptor.nbytes >= SINGLE_COPY_BYTES and block.layout == NULL
-        and task.task.queue.engine.ring_pool.allows_single_copy and is_read_once(task, block))
+        and task.task.queue.engine.shm.allows_single_copy and is_read_once(task, block))
 
 
 cdef void post_block(

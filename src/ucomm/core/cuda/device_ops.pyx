@@ -4,15 +4,16 @@ They fill the engine's table of device functions, and run without the GIL. A fun
 a bint returns False if the driver has failed.
 """
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from ucomm.core.cuda.driver cimport (
-    BOUNCE_BYTES, NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, cuda, enter_context,
-    leave_context, pthread_mutex_lock, pthread_mutex_unlock, record_failure, require, succeeds)
+    BOUNCE_BYTES, LAZY_PEER_ACCESS, NON_BLOCKING, NOT_READY, PORTABLE_AND_MAPPED, Gpu, IpcHandle,
+    cuda, enter_context, leave_context, pthread_mutex_lock, pthread_mutex_unlock, record_failure,
+    require, succeeds, this_process)
 from ucomm.core.datatype.layout cimport pack, unpack
-from ucomm.core.datatype.view cimport BufferView, DeviceOps, MemInfo, ScratchBlock
+from ucomm.core.datatype.view cimport BufferView, DeviceOps, MemInfo, RemoteRun, ScratchBlock
 from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.ucx.cuda_calls cimport watch_ucx_cuda
 
@@ -572,6 +573,61 @@ cdef bint move(BufferView* target, int64_t target_offset, const BufferView* sour
     return False
 
 
+# Copies out of the blocks of other ranks on this host. Blocks are never freed, so each is mapped
+# once and for good.
+
+cdef struct RemoteBlock:
+    RemoteBlock* next
+    uint64_t process
+    char* original  # its address in that process
+    char* memory  # and in ours; NULL if the driver has refused
+
+cdef uint64_t process = this_process()
+
+
+cdef bint export_run(const BufferView* view, RemoteRun* run) noexcept nogil:
+    cdef ScratchBlock* block = <ScratchBlock*>view.mem_info
+    if block.exported.process == 0 and enter_context(<Gpu*>block.mem_info.device):
+        if cuda.ipc_get_handle(<IpcHandle*>block.exported.handle, block.memory) == 0:
+            block.exported.process, block.exported.block = process, block.memory
+        leave_context()
+    run[0] = block.exported
+    run.offset = view.data - block.memory
+    return run.process != 0
+
+
+cdef char* map_block(Gpu* gpu, const RemoteRun* run) noexcept nogil:
+    """Return our address of the block that a run lies in, or NULL. The context must be current."""
+    if run.process == process:
+        return run.block
+    pthread_mutex_lock(&gpu.pool_lock)
+    cdef RemoteBlock* block = <RemoteBlock*>gpu.remote_blocks
+    while block != NULL and (block.process != run.process or block.original != run.block):
+        block = block.next
+    if block == NULL:
+        block = <RemoteBlock*>calloc(1, sizeof(RemoteBlock))
+        if block != NULL:
+            block[0] = RemoteBlock(<RemoteBlock*>gpu.remote_blocks, run.process, run.block, NULL)
+            gpu.remote_blocks = block
+            if cuda.ipc_open(&block.memory, (<const IpcHandle*>run.handle)[0], LAZY_PEER_ACCESS):
+                block.memory = NULL
+    pthread_mutex_unlock(&gpu.pool_lock)
+    return NULL if block == NULL else block.memory
+
+
+cdef bint copy_remote(BufferView* target, const RemoteRun* run) noexcept nogil:
+    """Copy from another rank's block, and wait. A failure of the copy itself marks the target."""
+    cdef Gpu* gpu = <Gpu*>target.mem_info.device
+    if not enter_context(gpu):
+        return False
+    cdef char* block = map_block(gpu, run)
+    if not leave_after(block == NULL or sync_after(gpu, enqueue_copy(
+            gpu, gpu.stream, block + run.offset, False, target, 0, target.descriptor.nbytes,
+            False))):
+        target.mem_info.failed = True
+    return block != NULL
+
+
 cdef void fill_device_ops(DeviceOps* backend) noexcept:
     """Fill in the engine's table of device functions, except for ``release``."""
     backend.is_ready = is_ready
@@ -581,3 +637,5 @@ cdef void fill_device_ops(DeviceOps* backend) noexcept:
     backend.start_copy = start_copy
     backend.start_reduce = start_reduce
     backend.is_idle = is_idle
+    backend.export_run = export_run
+    backend.copy_remote = copy_remote

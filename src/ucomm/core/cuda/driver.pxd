@@ -27,6 +27,7 @@ cdef enum:  # values of CUresult
 cdef enum:
     NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
     PORTABLE_AND_MAPPED = 3  # CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP
+    LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     DISABLE_TIMING = 2  # CU_EVENT_DISABLE_TIMING
     RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
     BOUNCE_BYTES = 2097152  # the size of `Gpu.bounce`
@@ -99,6 +100,7 @@ cdef struct Gpu:
     char* bounce  # pinned host memory for synchronous copies, guarded by `bounce_lock`
     pthread_mutex_t pool_lock
     ScratchBlock* free_blocks  # the pool's free list, guarded by `pool_lock`
+    void* remote_blocks  # other processes' that are mapped here, guarded likewise
     int64_t pooled[2]  # bytes that the pool has allocated: on the device, and pinned
     int64_t staged_bytes  # copied between this device and the host so far
 

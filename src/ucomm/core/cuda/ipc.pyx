@@ -14,7 +14,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from ucomm.core.cuda.device_ops cimport Strided, describe_run, describe_strided
-from ucomm.core.cuda.driver cimport Device, cuda, enter_context, leave_context
+from ucomm.core.cuda.driver cimport LAZY_PEER_ACCESS, Device, cuda, enter_context, leave_context
 from ucomm.core.cuda.pointer_info cimport describe_allocation
 from ucomm.core.datatype.view cimport BufferView, DeviceAllocation, MemInfo
 from ucomm.core.sys.system cimport now
@@ -22,7 +22,6 @@ from ucomm.core.sys.system cimport now
 from ucomm.core.cuda import housekeeping
 
 cdef enum:
-    LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
     IDLE_SHARE = 8  # idle mappings hold at most 1 / IDLE_SHARE of a device's memory
     MAX_IDLE = 1024
     CACHED_EXPORTS = 4096

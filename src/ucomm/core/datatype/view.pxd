@@ -88,6 +88,13 @@ cdef struct BufferView:
     uint8_t takes  # of a receive buffer: TAKES_ANYTHING and so on
     bint owns_data  # the engine has allocated the memory, and `release_view` frees it
 
+# A place in a block of the pool, as a rank of the same host needs it in order to read from there.
+cdef struct RemoteRun:
+    uint64_t process  # 0 if there is no such place
+    char* block  # that process's address of it
+    int64_t offset
+    char handle[64]  # for CUDA IPC
+
 # A scratch block from a device's pool, with a CUDA stream of its own.
 cdef struct ScratchBlock:
     MemInfo mem_info
@@ -96,6 +103,7 @@ cdef struct ScratchBlock:
     bint pinned  # it is pinned host memory, and otherwise device memory
     bint lost  # UCX or a peer may still write to it, so it is never reused
     void* stream
+    RemoteRun exported  # its start, once it has been asked for
     ScratchBlock* next  # in the pool's free list
 
 # The device functions that the engine needs, which `core.cuda` provides. A failure sets `failed` on
@@ -115,6 +123,10 @@ cdef struct DeviceOps:
                          int source_count, int64_t count, int64_t itemsize,
                          int64_t divisor) noexcept nogil
     bint (*is_idle)(ScratchBlock*) noexcept nogil  # whether that work has finished
+    # Describe a contiguous view in a block for another process. False if the driver refuses.
+    bint (*export_run)(const BufferView*, RemoteRun*) noexcept nogil
+    # Fill a contiguous view from such a run, and wait. False if it cannot be mapped.
+    bint (*copy_remote)(BufferView*, const RemoteRun*) noexcept nogil
 
 
 cdef inline size_t descriptor_size(const Descriptor* descriptor) noexcept nogil:

@@ -8,7 +8,7 @@ must not wait at all.
 from libc.errno cimport EINTR, errno
 from libc.stdio cimport fflush
 from libc.stdlib cimport free, malloc
-from posix.unistd cimport _exit
+from posix.unistd cimport _exit, close
 from posix.wait cimport WEXITSTATUS, WIFEXITED, WNOHANG, WTERMSIG, waitpid
 
 from ucomm.core.fault.peer_monitor cimport (
@@ -24,8 +24,6 @@ from ucomm.core.sys.list cimport detach, is_empty, make_empty
 from ucomm.core.sys.system cimport now
 from ucomm.core.transport.dispatch cimport disconnect
 from ucomm.core.transport.engine cimport Engine, Mapping, lock, unlock, unlock_after_change
-from ucomm.core.transport.fifo_repair cimport close_quiesce_listener, stop_quiesce_thread
-from ucomm.core.transport.shm_endpoint cimport release_segment
 from ucomm.core.transport.ucx_endpoint cimport release_handles
 from ucomm.core.ucx cimport ucp
 
@@ -65,7 +63,6 @@ cdef void in_forked_child() noexcept nogil:
         engine.worker = NULL
         engine.inherited = engine.leaving = engine.progress_thread_stopping = True
         engine.locked = engine.contenders = 0
-        close_quiesce_listener(engine)
         disown_peer_sockets(engine)
         disown_store_socket(engine)
         engine = engine.older
@@ -89,10 +86,11 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
-    release_segment(engine)
+    close(engine.shm.wake_socket)
+    close(engine.event_fd)
+    engine.shm.wake_socket = engine.event_fd = -1
     remove_records(engine)
     release_handles(engine)
-    stop_quiesce_thread(engine)
     if engine.strided:
         ucp.ucp_dt_destroy(engine.strided)
     if engine.context != NULL:
@@ -131,7 +129,7 @@ cdef bint try_leaving(Engine* engine, double timeout) noexcept nogil:
         if not engine.leaving:
             begin_leaving(engine)
             announce_finalizing(engine)
-        if has_left(engine):
+        if engine.leaves_at_once or has_left(engine):
             destroy(engine)
     cdef bint gone = engine.worker == NULL
     unlock_after_change(engine)
@@ -175,6 +173,7 @@ cdef void stop_using_ucx(Engine* engine) noexcept nogil:
         engine.leaving = engine.progress_thread_stopping = True
         for peer_index in range(engine.peer_count):
             engine.peers[peer_index].endpoint = NULL
+            engine.peers[peer_index].is_connected = False
             engine.peers[peer_index].broken = True
         for index in range(engine.unexpected.width):  # receiving one might call UCX
             make_empty(&engine.unexpected.buckets[index])
@@ -249,10 +248,6 @@ def end_engines(int status):
 
 
 # Lets an ``atexit`` handler make the process fail, which Python itself does not allow.
-
-cdef extern from "<stdlib.h>" nogil:
-    int on_exit(void (*handler)(int status, void* argument) noexcept nogil, void* argument)
-
 
 cdef void replace_success(int status, void* _argument) noexcept nogil:
     if not status & 0xff:

@@ -1,7 +1,7 @@
 """Learns that a peer has left or failed, from *liveness sockets* and from the store."""
 
 from libc.stdint cimport int32_t, int64_t
-from libc.stdlib cimport calloc, free, malloc
+from libc.stdlib cimport calloc, free
 from posix.unistd cimport _exit, close, read
 
 from ucomm.core.p2p.progress cimport drive
@@ -14,15 +14,14 @@ from ucomm.core.sys.threads cimport start_native_thread
 from ucomm.core.transport.dispatch cimport disconnect
 from ucomm.core.transport.engine cimport (
     PEER_FAILED, PEER_LEFT, Engine, Peer, lock, unlock, unlock_after_change)
-from ucomm.core.transport.fifo_repair cimport has_gaps, repair_fifos, signal_fifos
 from ucomm.core.transport.peer_state cimport set_peer_state
 from ucomm.core.transport.ucx_endpoint cimport orphan_ucx_requests
 
 
 # Detects that a peer has left or failed, by means of idle *liveness sockets*.
 #
-# UCX alone takes seconds to notice a dead peer, and never does while the process is a zombie, or
-# lives on without its engine. So the ranks of a host hold Unix sockets to each other, which a
+# A ring never shows that its writer is dead, and UCX takes seconds to notice that a peer is, or has
+# given up its engine. So the ranks of a host hold Unix sockets to each other, which a
 # native thread polls. A peer that leaves normally sends one byte first; any other hang-up is a
 # failure. Ranks of different jobs share no store, so they hold such sockets across hosts too.
 
@@ -41,12 +40,6 @@ cdef enum:  # the states of the monitor thread's lock-free access to a Peer
     ALLOWED
     WRITING
     ENDED
-
-# The argument of the thread that repairs the FIFOs after a peer has failed.
-cdef struct PeerFailure:
-    Engine* engine
-    int peer_index
-    int64_t departure  # the state that it is to get
 
 # The peer at the other end of one socket.
 cdef struct WatchedPeer:
@@ -83,10 +76,11 @@ cdef int monitor_peers(Engine* engine, int listener, dict sockets) except -1:
     monitor[0] = PeerSockets(
         NULL, engine, listener, listener < 0, count, fds, <WatchedPeer*>(fds + count))
     for index, (peer_index, connection) in enumerate(sockets.items()):
-        monitor.peers[
-            index].peer, monitor.peers[index].peer_index = engine.peers[<int>peer_index], peer_index
+        monitor.peers[index].peer_index = peer_index
         fds[index] = pollfd(connection, POLLIN, 0)
     lock(engine)
+    for index in range(count):
+        monitor.peers[index].peer = engine.peers[monitor.peers[index].peer_index]
     monitor.older = <PeerSockets*>engine.peer_sockets
     engine.peer_sockets = monitor
     unlock(engine)
@@ -94,47 +88,10 @@ cdef int monitor_peers(Engine* engine, int listener, dict sockets) except -1:
     return 0
 
 
-cdef bint may_share_memory(Engine* engine, int peer_index) noexcept nogil:
-    """Whether a peer may have written to our FIFOs: it uses shared memory, or we cannot tell."""
-    lock(engine)
-    cdef Peer* peer = NULL if engine.worker == NULL else engine.peers[peer_index]
-    cdef bint may = peer != NULL and (peer.shares_memory or peer.transport[0] == 0)
-    unlock(engine)
-    return may
-
-
 cdef void handle_peer_exit(Engine* engine, int peer_index, int64_t departure) noexcept nogil:
-    """Handle a peer's leaving or failure, repairing our FIFOs first if it died in mid-write.
-
-    A repair waits for ranks that are paused, so it gets a thread, and the caller can go on
-    monitoring.
-    """
-    cdef PeerFailure* failure
-    if departure != PEER_LEFT and may_share_memory(engine, peer_index) and has_gaps(engine):
-        failure = <PeerFailure*>malloc(sizeof(PeerFailure))
-        if failure != NULL:
-            failure[0] = PeerFailure(engine, peer_index, departure)
-            if start_native_thread(repair_and_disconnect, failure):
-                return
-            free(failure)
-        repair_fifos(engine)
-    drain_and_disconnect(engine, peer_index, departure)
-
-
-cdef void* repair_and_disconnect(void* argument) noexcept nogil:
-    cdef PeerFailure* failure = <PeerFailure*>argument
-    repair_fifos(failure.engine)
-    drain_and_disconnect(failure.engine, failure.peer_index, failure.departure)
-    free(failure)
-    return NULL
-
-
-cdef void drain_and_disconnect(Engine* engine, int peer_index, int64_t departure) noexcept nogil:
     """Receive what the peer had sent, then set its state, disconnect, and fail its transfers."""
     cdef Peer* peer
     cdef int _
-    if departure != PEER_LEFT:
-        signal_fifos(engine)
     for _ in range(DRAINING_ROUNDS):  # what it sent is still delivered
         if not drive(engine):
             break

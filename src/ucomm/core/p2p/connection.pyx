@@ -12,16 +12,15 @@ from libc.string cimport memcpy
 from ucomm.core.p2p.matching cimport (
     discard_unexpected, drop_closed, drop_half_received, end_receives)
 from ucomm.core.sys.list cimport Entry, Key, detach, find_entry, is_empty
-from ucomm.core.transport.dispatch cimport disconnect, post_control
+from ucomm.core.transport.dispatch cimport connect_back, disconnect, post_control
 from ucomm.core.transport.engine cimport (
     CANCELLED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, defer_peer_work,
     signal_event)
 from ucomm.core.transport.peer_state cimport mark_broken, reject, sender_of, set_peer_state
 from ucomm.core.transport.protocol cimport (
     ABORTING, CLOSED, CONNECT, CONTEXT_MESSAGE, CONTROL, CREDIT, DETACHED_HEADER, DISCARDING,
-    EAGER_CREDIT, LEAVING, MAX_HEADER, Control, checksum)
-from ucomm.core.transport.shm_endpoint cimport open_shm_endpoint
-from ucomm.core.transport.ucx_endpoint cimport connect_back, set_handler
+    LEAVING, MAX_HEADER, Control, checksum)
+from ucomm.core.transport.ucx_endpoint cimport set_handler
 from ucomm.core.ucx cimport ucp
 
 
@@ -63,7 +62,7 @@ cdef ucp.ucs_status_t on_control(
     memcpy(&control, header, sizeof(control))
     if control.kind == CONNECT and length > sizeof(
             engine.secret) and (control.value == checksum(data, length)):
-        if peer.endpoint == NULL and peer.address == NULL:
+        if not peer.is_connected and peer.address == NULL:
             peer.address = malloc(length)
             if peer.address != NULL:
                 memcpy(peer.address, data, length)
@@ -71,7 +70,7 @@ cdef ucp.ucs_status_t on_control(
         if peer.suspicion != PENDING:
             mark_broken(peer, peer.suspicion)
         defer_peer_work(peer)
-    elif control.kind == CREDIT and 0 <= control.value <= EAGER_CREDIT - peer.credit:
+    elif control.kind == CREDIT and 0 <= control.value <= peer.full_credit - peer.credit:
         peer.credit += control.value
     elif control.kind == CONTEXT_MESSAGE:
         peer.events_received += 1
@@ -101,8 +100,7 @@ cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
         connect_back(peer)
         free(peer.address)
         peer.address = NULL
-    open_shm_endpoint(peer)
-    if peer.credit_due >= EAGER_CREDIT // 4:
+    if peer.credit_due >= peer.full_credit // 4:
         post_control(peer, CREDIT, peer.credit_due, NULL, 0)
         peer.credit_due = 0
     if peer.broken:
@@ -112,7 +110,7 @@ cdef void run_deferred_work(Engine* engine, Peer* peer) noexcept nogil:
         peer.departure_handled = True
         engine.departures += 1
         end_receives(engine, peer, peer.departure)
-    if peer.endpoint == NULL:
+    if not peer.is_connected:
         return
     if engine.leaving and not peer.sent_leaving:
         peer.sent_leaving = True
@@ -152,7 +150,7 @@ cdef bint has_left(Engine* engine) noexcept nogil:
         discard_unexpected(engine)
     for peer_index in range(engine.peer_count):
         peer = engine.peers[peer_index]
-        if peer.endpoint != NULL and not (peer.closed and peer.sent_closed and not peer.in_flight):
+        if peer.is_connected and not (peer.closed and peer.sent_closed and not peer.in_flight):
             return False
     return is_empty(&engine.deferred_peers)
 

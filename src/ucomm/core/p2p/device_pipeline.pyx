@@ -132,7 +132,13 @@ cdef ScratchBlock* block_around(const BufferView* view) noexcept nogil:
 
 
 cdef inline bint is_stalled(const Pipeline* pipeline) noexcept nogil:
-    """Whether a CUDA call has failed within UCX, which tells the other end nothing of that."""
+    """Whether a CUDA call has failed within a transport, which tells the other end nothing."""
+    cdef const Transfer* chunk
+    cdef int index
+    for index in range(STAGES if pipeline.on_device else 0):
+        chunk = &pipeline.stages[index].transfer
+        if chunk.failure == DEVICE_FAILED and is_pending(&chunk.operation):
+            return True
     return pipeline.peer_has_failed or (
         pipeline.on_device and pipeline.earlier_failures != ucx_cuda_failures)
 

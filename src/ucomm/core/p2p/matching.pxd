@@ -54,7 +54,7 @@ cdef inline bint may_send_eagerly(const Peer* peer, int64_t nbytes) noexcept nog
     cdef int64_t lacking = credit_used(nbytes) - peer.credit
     if lacking <= 0:
         return nbytes <= EAGER_LIMIT
-    return (nbytes <= OVERDRAWING_LIMIT and lacking <= OVERDRAFT
+    return (nbytes <= OVERDRAWING_LIMIT and lacking <= OVERDRAFT * peer.full_credit
             and peer.waiting_sends >= MANY_WAITING_SENDS)
 
 

@@ -26,7 +26,7 @@ from ucomm.core.transport.engine cimport (
     Transfer, complete, defer_peer_work, signal_event)
 from ucomm.core.transport.peer_state cimport finish_post, mark_broken, reject, sender_of
 from ucomm.core.transport.protocol cimport (
-    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DROPPED, EAGER_CREDIT, EAGER_LIMIT,
+    ANY_VALUE, CONTEXT_MESSAGE, CREDIT, DETACHED_HEADER, DROPPED, EAGER_LIMIT,
     ENVELOPE, FEW_WAITING_SENDS, FRAGMENT, MAX_EXTRA_HEADER, MAX_HEADER, NEVER_RECEIVED, Envelope,
     Origin, PipelineControl)
 from ucomm.core.transport.ucx_endpoint cimport set_handler
@@ -236,9 +236,9 @@ cdef inline void return_credit(const Message* message) noexcept nogil:
     """Count an eager message as consumed, and return its sender's credit once enough is due."""
     cdef Peer* peer = message.peer
     peer.credit_due += credit_used(message.descriptor.nbytes)
-    if peer.credit_due < EAGER_CREDIT // 4:
+    if peer.credit_due < peer.full_credit // 4:
         return
-    if peer.endpoint == NULL:
+    if not peer.is_connected:
         defer_peer_work(peer)
     else:  # at once, since a receive that finds its message makes no progress afterwards
         post_control(peer, CREDIT, peer.credit_due, NULL, 0)
@@ -333,7 +333,7 @@ cdef inline bint drop_on_arrival(Engine* engine, const Message* message) noexcep
         return False
     if message.rendezvous != NULL:
         message.peer.events_sent += 1  # it is acknowledged when the handler returns
-    elif message.stream and message.peer.endpoint == NULL and not message.peer.broken:
+    elif message.stream and not message.peer.is_connected and not message.peer.broken:
         engine.keeps_unwanted = True
         return False
     elif message.stream:

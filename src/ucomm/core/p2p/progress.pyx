@@ -1,4 +1,4 @@
-"""The wait loop, which spins, yields and then sleeps until UCX or another thread has an event."""
+"""The wait loop, which spins, yields and then sleeps until a peer or a thread has an event."""
 
 from libc.stdint cimport int64_t, uint64_t
 from posix.unistd cimport close
@@ -8,9 +8,10 @@ from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, add_relaxed, eventfd, eventfd_read, full_fence, load_acquire,
     now, pollfd, ppoll, relax, sched_yield, timespec)
-from ucomm.core.transport.dispatch cimport ask_to_be_woken, poll_rings
+from ucomm.core.transport.dispatch cimport poll_rings
 from ucomm.core.transport.engine cimport (
     Engine, ProgressHook, Sleeper, lock, unlock, unlock_after_change)
+from ucomm.core.transport.shm_endpoint cimport ask_to_be_woken
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
@@ -101,7 +102,7 @@ cdef bint sleep_on(int first_fd, int second_fd, double seconds) noexcept nogil:
 
 
 cdef bint arm_worker(Engine* engine, Wait* state) noexcept nogil:
-    """Ask to be woken through UCX's descriptor, under the lock. False if there is work to do.
+    """Ask to be woken through the engine's descriptor, under the lock. False if there is work.
 
     Writing shared memory wakes nobody, so a sleeper announces itself, fences and looks again.
     """
@@ -120,7 +121,7 @@ cdef bint arm_worker(Engine* engine, Wait* state) noexcept nogil:
 
 
 cdef bint join_sleepers(Engine* engine, Wait* state, Sleeper* sleeper) noexcept nogil:
-    """Prepare to sleep on UCX's descriptor and the sleeper's. False if an event has come."""
+    """Prepare to sleep on the engine's descriptor and the sleeper's. False after an event."""
     lock(engine)
     if (engine.worker != NULL and arm_worker(engine, state)
             and load_acquire(state.watched) == state.seen and is_empty(&engine.finished)):

@@ -1,6 +1,7 @@
 """MemoryHandle and RemoteKey: put and get between any processes, without a job or communicator.
 
-A process has a worker of its own for this, and another one for each set of transports needed.
+A process has a worker of its own for this, and another one that is on the network. Within a host
+they talk through rings; see ``rkey_peers``.
 """
 
 cimport cython
@@ -17,9 +18,11 @@ from ucomm.core.sys.list cimport (
     remove_entry)
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DOES_NOT_FIT, DONE, PEER_FAILED, Completion, Engine, Mapping, ProgressHook, complete, lock,
-    unlock, unlock_after_change)
-from ucomm.core.transport.fifo_repair cimport repair_without_peers
+    DOES_NOT_FIT, DONE, PEER_FAILED, PENDING, Completion, Engine, Handler, Mapping, Peer,
+    ProgressHook, complete, lock, unlock, unlock_after_change)
+from ucomm.core.transport.peer_state cimport sender_of
+from ucomm.core.transport.protocol cimport HANDLE_ACCESS, HANDLE_ANSWER
+from ucomm.core.transport.shm_endpoint cimport post_bytes
 from ucomm.core.transport.ucx_endpoint cimport (
     set_unchecked_handler, start_catching_log, stop_catching_log)
 from ucomm.core.ucx cimport ucp
@@ -35,16 +38,18 @@ import zlib
 from ucomm import errors
 from ucomm.core.arrays.subclasses import plain_view
 from ucomm.core.arrays.version_counters import increment_version
+from ucomm.core.rma import rkey_peers
 from ucomm.core.transport.admission import ucx_address
-from ucomm.core.ucx import tls, worker_settings
+from ucomm.core.ucx import worker_settings
+from ucomm.core.worker.worker import can_share_memory
 
 
 # The active messages behind MemoryHandle and RemoteKey.
 #
 # The origin splits a put or get into chunks, with a bounded amount unanswered, and the owner's
 # engine checks and answers each. UCX's own put is not used, because its software emulation writes
-# to any address that it is sent. The owner answers on UCX's reply endpoint, so it keeps no state
-# per origin. Callers hold the engine's lock.
+# to any address that it is sent. Over a network the owner answers on UCX's reply endpoint, so it
+# keeps no state per origin. Callers hold the engine's lock.
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
     enum:
@@ -53,16 +58,12 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ctypedef struct ReplyParam "ucp_am_recv_param_t":
         ucp.ucp_ep_h reply_ep
 
-cdef enum:  # active message ids, distinct from those in ``transport.protocol``
-    ACCESS = 30
-    ANSWER = 31
-
 cdef enum:  # the `source` of a key in the engine's table of control handlers
     A_HANDLE = -2
     AN_ENDPOINT = -3
 
 cdef enum:
-    CHUNK_BYTES = 32768  # with its header, it fits one of UCX's shared-memory buffers
+    CHUNK_BYTES = 32768  # with its header, it fits one of a ring's buffers
     CHUNK_COST = 512  # counted for each chunk, beside its data
     MAX_UNANSWERED = 1048576  # the most unanswered cost on one endpoint
 
@@ -79,6 +80,8 @@ cdef struct ExposedMemory:
 
 # The header of one chunk of a put or get, and of its answer.
 cdef struct RkeyHeader:
+    int32_t peer_index  # the sender's, if it comes by ring
+    int32_t unused
     HandleId handle
     int64_t serial  # of the put or get
     int64_t start  # in the handle's memory
@@ -101,13 +104,18 @@ cdef struct RkeyAccess:
     int64_t sent  # bytes whose chunks have been sent
     int64_t answered  # bytes whose chunks have been answered
 
+# The way to another worker: by ring to a peer, or else by UCX. It has neither once it is closed.
+cdef struct Destination:
+    Peer* peer
+    ucp.ucp_ep_h endpoint
+
 # An endpoint to the worker of one owner, with its pending puts and gets.
 cdef struct RkeyEndpoint:
     ProgressHook hook
     Mapping mapping  # has the engine close it before the worker is destroyed
     Entry entry  # by which answers find it
     Engine* engine
-    ucp.ucp_ep_h endpoint
+    Destination owner
     bint broken
     ListNode unsent  # accesses with chunks still to send
     ListNode unanswered  # those that only wait for answers
@@ -120,8 +128,16 @@ cdef void on_sent(void* request, ucp.ucs_status_t _status, void* copy) noexcept 
     ucp.ucp_request_free(request)
 
 
+cdef inline bint is_open(const RkeyEndpoint* remote) noexcept nogil:
+    return remote.owner.peer != NULL or remote.owner.endpoint != NULL
+
+
+cdef inline bint is_broken(const RkeyEndpoint* remote) noexcept nogil:
+    return remote.broken or (remote.owner.peer != NULL and remote.owner.peer.departure != PENDING)
+
+
 cdef bint send_chunk(
-        ucp.ucp_ep_h endpoint, unsigned kind, const RkeyHeader* chunk, const char* data,
+        Destination destination, unsigned kind, RkeyHeader* chunk, const char* data,
         size_t length) noexcept nogil:
     """Send a chunk or its answer; False on failure.
 
@@ -129,6 +145,10 @@ cdef bint send_chunk(
     live.
     """
     cdef ucp.ucp_request_param_t param
+    if destination.peer != NULL:
+        chunk.peer_index = destination.peer.our_peer_index
+        post_bytes(destination.peer, kind, chunk, sizeof(RkeyHeader), data, length)
+        return not destination.peer.broken
     cdef RkeyHeader* copy = <RkeyHeader*>malloc(sizeof(RkeyHeader) + length)
     if copy == NULL:
         return False
@@ -140,12 +160,12 @@ cdef bint send_chunk(
         | ucp.UCP_OP_ATTR_FIELD_MEMORY_TYPE | ucp.UCP_OP_ATTR_FIELD_FLAGS)
     param.memory_type = ucp.UCS_MEMORY_TYPE_HOST
     param.flags = ucp.UCP_AM_SEND_FLAG_EAGER
-    if kind == ACCESS:
+    if kind == HANDLE_ACCESS:
         param.flags |= UCP_AM_SEND_FLAG_REPLY
     param.cb.send = on_sent
     param.user_data = copy
     cdef void* request = ucp.ucp_am_send_nbx(
-        endpoint, kind, copy, sizeof(RkeyHeader), copy + 1, length, &param)
+        destination.endpoint, kind, copy, sizeof(RkeyHeader), copy + 1, length, &param)
     if request == NULL or ucp.UCS_PTR_IS_ERR(request):
         free(copy)
     return not ucp.UCS_PTR_IS_ERR(request)
@@ -174,22 +194,26 @@ cdef ucp.ucs_status_t on_access(
         const ucp.ucp_am_recv_param_t* param) noexcept nogil:
     """Carry out a chunk of a put or get, if its handle and range are valid, and answer it."""
     cdef RkeyHeader chunk
-    if not (read_chunk(&chunk, header, header_length, param)
-            and param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP):
+    cdef Destination origin = Destination(NULL, NULL)
+    if param.recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP:
+        origin.endpoint = (<const ReplyParam*>param).reply_ep
+    else:
+        origin.peer = sender_of(<Engine*>engine, header, header_length)
+    if (origin.peer == NULL and origin.endpoint == NULL) or not read_chunk(
+            &chunk, header, header_length, param):
         return ucp.UCS_OK
-    cdef ucp.ucp_ep_h origin = (<const ReplyParam*>param).reply_ep
     cdef ExposedMemory* exposed = <ExposedMemory*>listener_at(
         <Engine*>engine, Key(chunk.handle.high, chunk.handle.low, A_HANDLE))
     chunk.refused = (
         exposed == NULL or not 0 <= chunk.start <= exposed.nbytes - chunk.length
         or <int64_t>length != (chunk.length if chunk.writes else 0))
     if chunk.refused:
-        send_chunk(origin, ANSWER, &chunk, NULL, 0)
+        send_chunk(origin, HANDLE_ANSWER, &chunk, NULL, 0)
     elif chunk.writes:
         memcpy(exposed.data + chunk.start, data, length)
-        send_chunk(origin, ANSWER, &chunk, NULL, 0)
+        send_chunk(origin, HANDLE_ANSWER, &chunk, NULL, 0)
     else:
-        send_chunk(origin, ANSWER, &chunk, exposed.data + chunk.start, chunk.length)
+        send_chunk(origin, HANDLE_ANSWER, &chunk, exposed.data + chunk.start, chunk.length)
     return ucp.UCS_OK
 
 
@@ -252,14 +276,14 @@ cdef void send_next_chunk(RkeyEndpoint* remote) noexcept nogil:
     cdef int64_t length = min(access.nbytes - access.sent, <int64_t>CHUNK_BYTES)
     cdef const char* data = access.data + access.sent
     cdef RkeyHeader chunk = RkeyHeader(
-        access.handle, access.serial, access.start + access.sent, length, remote.entry.key.context,
-        access.writes, False)
+        -1, 0, access.handle, access.serial, access.start + access.sent, length,
+        remote.entry.key.context, access.writes, False)
     access.sent += length
     remote.unanswered_cost += length + CHUNK_COST
     if access.sent == access.nbytes:
         detach(&access.link)
         insert_before(&remote.unanswered, &access.link)
-    if not send_chunk(remote.endpoint, ACCESS, &chunk, data, length if chunk.writes else 0):
+    if not send_chunk(remote.owner, HANDLE_ACCESS, &chunk, data, length if chunk.writes else 0):
         remote.broken = True
 
 
@@ -267,11 +291,11 @@ cdef bint advance_endpoint(ProgressHook* hook) noexcept nogil:
     """Progress hook: send chunks as far as the limit allows, and close a broken endpoint."""
     cdef RkeyEndpoint* remote = <RkeyEndpoint*>hook
     cdef bint moved = False
-    while (not (remote.broken or is_empty(&remote.unsent))
+    while (not (is_broken(remote) or is_empty(&remote.unsent))
             and remote.unanswered_cost < MAX_UNANSWERED):
         send_next_chunk(remote)
         moved = True
-    if remote.broken:
+    if is_broken(remote):
         close_rkey_endpoint(remote)
     elif is_empty(&remote.unsent) and is_empty(&remote.unanswered):
         detach(&hook.link)
@@ -281,7 +305,7 @@ cdef bint advance_endpoint(ProgressHook* hook) noexcept nogil:
 
 
 cdef void start_access(RkeyEndpoint* remote, RkeyAccess* access) noexcept nogil:
-    if remote.endpoint == NULL:
+    if not is_open(remote):
         complete(remote.engine, &access.operation, PEER_FAILED)
         return
     remote.serials += 1
@@ -302,17 +326,23 @@ cdef void release_endpoint(Mapping* mapping) noexcept nogil:
 
 
 cdef bint open_rkey_endpoint(
-        Engine* engine, RkeyEndpoint* remote, uint64_t number, const void* address) noexcept nogil:
-    """Connect to a worker; False if UCX cannot. Answers find the endpoint by its ``number``."""
+        Engine* engine, RkeyEndpoint* remote, uint64_t number, int peer_index,
+        const void* address) noexcept nogil:
+    """Open the way to a peer, or with a negative index to a UCX address; False if UCX cannot.
+
+    Answers find the endpoint by its ``number``.
+    """
     remote.engine = engine
     remote.hook.advance = advance_endpoint
     make_empty(&remote.unsent)
     make_empty(&remote.unanswered)
-    start_catching_log()
-    remote.broken = not create_endpoint(
-        engine.worker, address, &remote.endpoint, on_endpoint_error, remote)
-    stop_catching_log()
-    if remote.broken:
+    if peer_index >= 0:
+        remote.owner.peer = engine.peers[peer_index]
+    else:
+        start_catching_log()
+        create_endpoint(engine.worker, address, &remote.owner.endpoint, on_endpoint_error, remote)
+        stop_catching_log()
+    if not is_open(remote):
         return False
     remote.mapping.release = release_endpoint
     insert_before(&engine.mappings, &remote.mapping.link)
@@ -325,14 +355,15 @@ cdef bint open_rkey_endpoint(
 cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
     """Close the endpoint at once, and fail its puts and gets."""
     cdef ucp.ucp_request_param_t param
-    if remote.endpoint == NULL:
+    if not is_open(remote):
         return
     param.op_attr_mask = ucp.UCP_OP_ATTR_FIELD_FLAGS
     param.flags = ucp.UCP_EP_CLOSE_FLAG_FORCE
-    cdef void* request = ucp.ucp_ep_close_nbx(remote.endpoint, &param)
+    cdef void* request = NULL if remote.owner.endpoint == NULL else ucp.ucp_ep_close_nbx(
+        remote.owner.endpoint, &param)
     if request != NULL and not ucp.UCS_PTR_IS_ERR(request):
         ucp.ucp_request_free(request)
-    remote.endpoint = NULL
+    remote.owner = Destination(NULL, NULL)
     remote.broken = True
     detach(&remote.mapping.link)
     remove_entry(&remote.engine.control_handlers, &remote.entry)
@@ -346,57 +377,55 @@ cdef void close_rkey_endpoint(RkeyEndpoint* remote) noexcept nogil:
 
 cdef int install_access_handlers(Engine* engine) except -1:
     """Set the handlers. They need no password, as handle ids and endpoint numbers are random."""
-    set_unchecked_handler(engine, ACCESS, on_access, engine)
-    return set_unchecked_handler(engine, ANSWER, on_answer, engine)
+    engine.handlers[<int>HANDLE_ACCESS] = Handler(engine, on_access)
+    engine.handlers[<int>HANDLE_ANSWER] = Handler(engine, on_answer)
+    set_unchecked_handler(engine, HANDLE_ACCESS, on_access, engine)
+    return set_unchecked_handler(engine, HANDLE_ANSWER, on_answer, engine)
 
 
 # The public classes
 
 # The start of a packed key: a mark, a checksum, whether it uses the network, the size, the handle's
-# id and the network namespace. The worker's address follows.
-cdef object HEAD = struct.Struct("<8sI?qQqQ")
-cdef bytes MARK = b"ucomm/k3"
+# id, and the name under which the owner accepts peers. The worker's address follows.
+cdef object HEAD = struct.Struct(f"<8sI?qQq{rkey_peers.NAME_BYTES}s")
+cdef bytes MARK = b"ucomm/k4"
 cdef double FAILURE_SECONDS = 60
 
-cdef dict workers = {}  # by (pid, uses the network, uses shared memory)
-cdef set serving_workers = set()
-cdef dict connections = {}  # by worker and the owner's address
+cdef dict workers = {}  # by (pid, uses the network)
+cdef dict listener_names = {}  # by the workers that serve handles
+cdef dict connections = {}  # by pid and the owner's packed name and address
 cdef object workers_lock = threading.Lock()
 
 
-cdef uint64_t network_namespace():
-    """Return the id of this process's network namespace; 0 if it is unknown."""
-    try:
-        return os.stat("/proc/self/ns/net").st_ino
-    except OSError:
-        return 0
-
-
-cdef Worker own_worker(bint network, bint shares_memory=True):
-    """Return this process's worker for these transports, which is created on first use."""
+cdef Worker own_worker(bint network):
+    """Return this process's worker on the network or on none, which is created on first use."""
     cdef Worker worker
     with workers_lock:
-        key = os.getpid(), network, shares_memory
+        key = os.getpid(), network
         if key not in workers:
             settings = worker_settings.worker_defaults(
                 one_host=not network, loopback_only=False, failure_seconds=FAILURE_SECONDS,
-                lacking=() if shares_memory else tls.SHARED_MEMORY)
-            worker = Worker(None, settings, False, FAILURE_SECONDS, repairs_fifos=True)
-            repair_without_peers(worker.engine)
+                has_rings=can_share_memory())
+            worker = Worker(None, settings, False, FAILURE_SECONDS)
+            worker.add_job("", 1, 0)
+            worker.engine.leaves_at_once = True
             install_access_handlers(worker.engine)
             atexit.register(worker.stop_progress_thread)
             workers[key] = worker
         return workers[key]
 
 
-cdef int keep_serving(Worker worker) except -1:
-    """Keep the progress thread answering for good, since even a closed handle's keys need it."""
-    if worker not in serving_workers:
-        serving_workers.add(worker)
-        lock(worker.engine)
-        worker.engine.outstanding += 1
-        unlock(worker.engine)
-    return before_returning(worker)
+cdef bytes keep_serving(Worker worker):
+    """Answer keys for good, since even a closed handle's need that. Returns the listener's name."""
+    with workers_lock:
+        if worker not in listener_names:
+            listener_names[worker] = (
+                rkey_peers.listen(worker, FAILURE_SECONDS) if can_share_memory() else b"")
+            lock(worker.engine)
+            worker.engine.outstanding += 1
+            unlock(worker.engine)
+    before_returning(worker)
+    return listener_names[worker]
 
 
 @cython.final
@@ -445,9 +474,8 @@ cdef class MemoryHandle:
             lock(self.worker.engine)
             add_entry(&self.worker.engine.control_handlers, &self.exposed.entry)
             unlock(self.worker.engine)
-        keep_serving(self.worker)
         head = HEAD.pack(b"", 0, self.network, self.nbytes, self.identity.high, self.identity.low,
-                         network_namespace())
+                         keep_serving(self.worker))
         rest = head[12:] + self.worker.address
         return MARK + zlib.crc32(rest).to_bytes(4, "little") + rest
 
@@ -479,35 +507,41 @@ cdef class RkeyConnection:
     cdef Worker worker
 
     def __dealloc__(self):
-        if self.remote.endpoint != NULL and not self.worker.engine.inherited:
+        if is_open(&self.remote) and not self.worker.engine.inherited:
             lock(self.worker.engine)
             close_rkey_endpoint(&self.remote)
             unlock_after_change(self.worker.engine)
 
 
-cdef RkeyConnection connection_to(Worker worker, bytes address):
-    """Return a working connection to the worker with this address, making one if needed."""
-    cdef RkeyConnection connection = connections.get((worker, address))
-    if connection is not None and not connection.remote.broken:
+cdef RkeyConnection connection_to(bytes name, bytes address, bint network):
+    """Return a working connection to the owner with this name and address, making one if needed."""
+    key = os.getpid(), name, address
+    cdef RkeyConnection connection = connections.get(key)
+    if connection is not None and not is_broken(&connection.remote):
         return connection
-    for name, connection in list(connections.items()):
-        if connection.remote.broken:
-            connections.pop(name, None)
+    for other, connection in list(connections.items()):
+        if is_broken(&connection.remote):
+            connections.pop(other, None)
+    cdef Worker worker = own_worker(network)
+    require_open(worker)
+    peer = rkey_peers.connect(worker, name, FAILURE_SECONDS) if (
+        any(name) and can_share_memory()) else None
     connection = RkeyConnection.__new__(RkeyConnection)
     connection.worker = worker
+    cdef int peer_index = -1 if peer is None else peer
     cdef uint64_t number = int.from_bytes(os.urandom(8))
     cdef bytes bare = ucx_address(worker.learn_key(address))
     cdef const char* raw = bare
     cdef bint opened
     with nogil:
         lock(worker.engine)
-        opened = open_rkey_endpoint(worker.engine, &connection.remote, number, raw)
+        opened = open_rkey_endpoint(worker.engine, &connection.remote, number, peer_index, raw)
         unlock_after_change(worker.engine)
     if not opened:
         raise errors.TransportError(
             "the process that packed this key cannot be reached: it has ended, or is on "
             "another host or container network and its MemoryHandle lacks network=True")
-    connections[worker, address] = connection
+    connections[key] = connection
     return connection
 
 
@@ -529,12 +563,8 @@ cdef class RemoteKey:
             raise TypeError("a RemoteKey cannot be given another handle")
         if len(text) <= HEAD.size or HEAD.unpack_from(text)[:2] != (MARK, zlib.crc32(text[12:])):
             raise ValueError("RemoteKey needs the bytes that MemoryHandle.pack returned, unchanged")
-        network, self.nbytes, self.handle.high, self.handle.low, namespace = (
-            HEAD.unpack_from(text)[2:])
-        # Between namespaces a process could neither wake the other, nor tell that it is alive.
-        cdef Worker worker = own_worker(network, namespace == network_namespace())
-        require_open(worker)
-        self.connection = connection_to(worker, text[HEAD.size:])
+        network, self.nbytes, self.handle.high, self.handle.low, name = HEAD.unpack_from(text)[2:]
+        self.connection = connection_to(name, text[HEAD.size:], network)
 
     def put(self, x, offset=0, *, timeout=None):
         """Write the bytes of ``x`` to the remote array, and return once they are there."""

@@ -75,7 +75,7 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
         take_answer(rma, &header, data, length)
     elif header.kind == COPY_ANSWER:
         take_copy_answer(rma, &header)
-    elif header.rank == rma.rank or (sender.endpoint != NULL and is_empty(&rma.backlog)):
+    elif header.rank == rma.rank or (sender.is_connected and is_empty(&rma.backlog)):
         serve_request(rma, &header, data, length)
     else:
         put_in_backlog(rma, &header, data, length)
@@ -87,7 +87,7 @@ cdef bint clear_backlog(RmaState* rma, bint serving) noexcept nogil:
     while not is_empty(&rma.backlog):
         deferred = <DeferredRequest*>rma.backlog.next
         detach(&deferred.link)
-        if serving and rma.targets[deferred.header.rank].peer.endpoint != NULL:
+        if serving and rma.targets[deferred.header.rank].peer.is_connected:
             serve_request(rma, &deferred.header, <char*>(deferred + 1), deferred.length)
         free(deferred)
     return moved

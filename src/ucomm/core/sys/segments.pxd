@@ -1,7 +1,7 @@
 # Segments of shared memory that only this user can attach, and that go with their last attachment.
 #
 # System V memory is the first choice, since it reaches across user namespaces. The machine's supply
-# is limited, and UCX needs some too, so beyond half of it a segment is a memfd, which peers open
+# is limited, and others need some too, so beyond half of it a segment is a memfd, which peers open
 # through /proc. Neither kind depends on the size of /dev/shm, and untouched pages cost nothing.
 
 from libc.stdint cimport int64_t

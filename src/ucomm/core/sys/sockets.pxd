@@ -1,4 +1,4 @@
-# Declarations of the socket calls that the engine's native threads use.
+# Declarations of the socket calls that the engine uses.
 
 cdef extern from "<sys/socket.h>" nogil:
     enum:
@@ -9,15 +9,10 @@ cdef extern from "<sys/socket.h>" nogil:
         SHUT_RDWR
         SOCK_CLOEXEC
         SOCK_DGRAM
-        SOCK_NONBLOCK
-        SOCK_STREAM
-        SOMAXCONN
     struct sockaddr:
         pass
     int accept4(int fd, void* address, void* length, int flags)
     int bind(int fd, const sockaddr* address, unsigned length)
-    int connect(int fd, const sockaddr* address, unsigned length)
-    int listen(int fd, int backlog)
     ssize_t recv(int fd, void* data, size_t length, int flags)
     ssize_t send(int fd, const void* data, size_t length, int flags)
     ssize_t sendto(

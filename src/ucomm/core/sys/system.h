@@ -38,6 +38,11 @@ static inline void add_relaxed(int64_t *at, int64_t amount)
     __atomic_fetch_add(at, amount, __ATOMIC_RELAXED);
 }
 
+static inline void set_bits(int64_t *at, int64_t bits)
+{
+    __atomic_fetch_or(at, bits, __ATOMIC_RELEASE);
+}
+
 static inline void full_fence(void)
 {
     __atomic_thread_fence(__ATOMIC_SEQ_CST);

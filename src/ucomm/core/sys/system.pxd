@@ -1,4 +1,4 @@
-# Declarations of atomics, the clock, eventfd and ppoll; see system.h.
+# Declarations of atomics, the clock, eventfd, epoll and ppoll; see system.h.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -10,6 +10,7 @@ cdef extern from "sys/system.h" nogil:
     bint replace_zero_acquire(int64_t* target, int64_t value)
     bint compare_and_swap(int64_t* target, int64_t expected, int64_t value)
     void add_relaxed(int64_t* target, int64_t amount)
+    void set_bits(int64_t* target, int64_t bits)
     void full_fence()
     void prefetch(const void* address)
     void prefetch_for_writing(const void* address)
@@ -29,6 +30,16 @@ cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd(unsigned initial, int flags)
     int eventfd_read(int fd, uint64_t* value)
     int eventfd_write(int fd, uint64_t value)
+
+cdef extern from "<sys/epoll.h>" nogil:
+    enum:
+        EPOLL_CLOEXEC
+        EPOLL_CTL_ADD
+        EPOLLIN
+    struct epoll_event:
+        unsigned events
+    int epoll_create1(int flags)
+    int epoll_ctl(int epoll, int operation, int fd, epoll_event* event)
 
 cdef extern from "<poll.h>" nogil:
     enum:

@@ -2,8 +2,11 @@ from libc.stdint cimport int64_t
 
 from ucomm.core.datatype.view cimport BufferView
 from ucomm.core.transport.engine cimport Engine, Peer, Transfer
+from ucomm.core.transport.inbox_segment cimport InboxAddress
 
 
+cdef void connect(Peer* peer, const void* address, const InboxAddress* inboxes) noexcept nogil
+cdef void connect_back(Peer* peer) noexcept nogil
 cdef void post(
     Peer* peer, unsigned kind, const char* header, size_t header_length, Transfer* transfer,
     int64_t offset, int64_t length, bint rendezvous) noexcept nogil
@@ -21,4 +24,3 @@ cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
 cdef bint has_rendezvous(const Peer* peer) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil
 cdef bint poll_rings(Engine* engine) noexcept nogil
-cdef void ask_to_be_woken(Engine* engine) noexcept nogil

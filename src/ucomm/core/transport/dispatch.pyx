@@ -6,22 +6,70 @@ hold the engine's lock.
 """
 
 from libc.stdint cimport int64_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcpy
 
 from ucomm.core.datatype.view cimport BufferView, pack_view
 from ucomm.core.sys.list cimport ListNode, is_empty
-from ucomm.core.sys.system cimport store_release
-from ucomm.core.transport.engine cimport Engine, Peer, Transfer
-from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE, CONTROL, Control
+from ucomm.core.transport.engine cimport NO_MEMORY, Engine, Peer, Secret, Transfer
+from ucomm.core.transport.inbox_segment cimport InboxAddress
+from ucomm.core.transport.passwords cimport SECRET_BYTES, masked, password_of
+from ucomm.core.transport.peer_state cimport mark_broken
+from ucomm.core.transport.protocol cimport CONNECT, CONTEXT_MESSAGE, CONTROL, Control, checksum
 from ucomm.core.transport.ring cimport has_message
 from ucomm.core.transport.shm_endpoint cimport (
-    ShmEndpoint, close_shm_endpoint, flush_backlog, post_bytes, post_to_ring, read_inbox,
-    write_message)
+    InboxSegment, ShmEndpoint, answer_doorbell, attach_outbox, close_shm_endpoint, flush_backlog,
+    post_bytes, post_to_ring, read_inbox, stop_polling_idle, write_message)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
     is_shm_handle, post_rts, read_memory, release_by_shm, withdraw_buffers)
 from ucomm.core.transport.ucx_endpoint cimport (
-    abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, post_by_ucx,
-    release_by_ucx)
+    abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, open_endpoint,
+    post_by_ucx, release_by_ucx, start_catching_log, stop_catching_log)
+
+cdef enum:
+    ROUNDS_UNTIL_IDLE = 4096  # of progress; an inbox that is unused so long is polled no more
+
+
+cdef void send_connect(Peer* peer, Secret peers_secret) noexcept nogil:
+    """Send the connect message, which has our address so that the peer can connect back."""
+    cdef Engine* engine = peer.engine
+    cdef size_t length = SECRET_BYTES + engine.address_length
+    cdef Secret* address = <Secret*>malloc(length)
+    if address == NULL:
+        mark_broken(peer, NO_MEMORY)
+        return
+    address[0] = masked(engine.secret, peers_secret, peer.our_peer_index)
+    memcpy(address + 1, engine.address, engine.address_length)
+    post_control(peer, CONNECT, checksum(address, length), address, length)
+    free(address)
+
+
+cdef void connect(Peer* peer, const void* address, const InboxAddress* inboxes) noexcept nogil:
+    """Connect to a peer by its ``inboxes``, or if that is NULL or fails, through UCX.
+
+    ``address`` is its secret followed by its UCX address.
+    """
+    cdef Secret secret
+    if peer.is_connected or peer.broken:
+        return
+    memcpy(&secret, address, SECRET_BYTES)
+    peer.password = password_of(secret)
+    start_catching_log()
+    if (inboxes != NULL and attach_outbox(peer, inboxes)) or open_endpoint(
+            peer, <const char*>address + SECRET_BYTES):
+        peer.is_connected = True
+        send_connect(peer, secret)
+    stop_catching_log()
+
+
+cdef void connect_back(Peer* peer) noexcept nogil:
+    """Connect to the address that came in the peer's connect message, by the same transport."""
+    cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
+    cdef Secret* secret = <Secret*>peer.address
+    cdef bint came_by_ring = shm != NULL and shm.rings.inbox.cells_used
+    secret[0] = masked(secret[0], peer.engine.secret, peer.peer_index)
+    connect(peer, peer.address, &shm.rings.inbox.control.way_back if came_by_ring else NULL)
 
 
 cdef void post(
@@ -43,7 +91,7 @@ cdef void post(
 
 
 cdef inline bint is_open(const Peer* peer) noexcept nogil:
-    return peer.endpoint != NULL and not peer.broken and not peer.sent_closed
+    return peer.is_connected and not peer.broken and not peer.sent_closed
 
 
 cdef void post_control(
@@ -125,7 +173,7 @@ cdef void disconnect(Peer* peer) noexcept nogil:
     """Stop using a peer's transports, which fails the transfers that are still on them."""
     cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
     cdef int64_t _
-    peer.broken = True
+    peer.broken, peer.is_connected = True, False
     if shm != NULL:
         for _ in range(0 if peer.engine.leaving else shm.rings.inbox.cell_count):
             if not read_inbox(shm):  # what it has sent is still delivered
@@ -137,10 +185,17 @@ cdef void disconnect(Peer* peer) noexcept nogil:
 
 cdef bint poll_rings(Engine* engine) noexcept nogil:
     """Make one round of progress on the rings, and return whether anything happened."""
-    cdef ListNode* link = engine.shm_endpoints.next
+    cdef ListNode* link = engine.shm.segments.next
     cdef ShmEndpoint* shm
     cdef bint moved = False
-    while link != &engine.shm_endpoints:
+    while link != &engine.shm.segments:
+        moved |= answer_doorbell(<InboxSegment*>link)
+        link = link.next
+    engine.shm.rounds += 1
+    if engine.shm.rounds % ROUNDS_UNTIL_IDLE == 0:
+        stop_polling_idle(engine)
+    link = engine.shm.polled.next
+    while link != &engine.shm.polled:
         shm = <ShmEndpoint*>link
         link = link.next
         if shm.is_receiving and has_message(&shm.rings):
@@ -152,12 +207,3 @@ cdef bint poll_rings(Engine* engine) noexcept nogil:
             engine.polls_rings |= not (is_empty(&shm.backlog) and is_empty(&shm.streaming)
                                        and is_empty(&shm.copying))
     return moved
-
-
-cdef void ask_to_be_woken(Engine* engine) noexcept nogil:
-    """Have the next message to any ring wake us. The caller then fences, and polls once more."""
-    cdef ListNode* link = engine.shm_endpoints.next
-    while link != &engine.shm_endpoints:
-        if (<ShmEndpoint*>link).is_receiving:
-            store_release(&(<ShmEndpoint*>link).rings.inbox.control.reader_sleeps, 1)
-        link = link.next

@@ -7,7 +7,6 @@ from libc.stdint cimport int64_t, uint64_t
 from ucomm.core.datatype.layout cimport CopyTuner
 from ucomm.core.datatype.view cimport BufferView, ScratchBlock
 from ucomm.core.sys.list cimport Entry, ListNode, Table, detach, insert_before, is_empty
-from ucomm.core.sys.segments cimport SegmentName
 from ucomm.core.sys.system cimport (
     add_relaxed, eventfd_write, exchange_acquire, load_acquire, sched_yield, store_release)
 from ucomm.core.ucx.ucp cimport (
@@ -49,9 +48,10 @@ cdef struct Handler:  # of the active messages with one id, once their password 
 cdef struct Peer:  # another process, or this one
     ListNode deferred  # in the engine's list of peers with deferred work
     Engine* engine
-    ucp_ep_h endpoint
-    void* shm  # its rings, if it has any; see ``shm_endpoint``
+    bint is_connected  # we have a way to send to it, which is one of the next two
     bint sends_by_ring
+    ucp_ep_h endpoint
+    void* shm  # its rings, if it is on this host; see ``shm_endpoint``
     int peer_index  # in our table
     int our_peer_index  # in its table
     uint64_t password  # that it asks for; 0 if none
@@ -59,6 +59,7 @@ cdef struct Peer:  # another process, or this one
     int64_t lost  # the same, set without the lock as soon as its connection has ended
     int64_t suspicion  # the transport's error at first contact; see ``mark_unreachable``
     void* parked_sends  # the transfers that have met that error, until ``departure`` is known
+    int64_t full_credit  # bytes that either may send to the other ahead of their receives
     int64_t credit  # bytes that we may still send ahead of their receives
     int64_t credit_due  # bytes of credit that we have yet to return to it
     int64_t fragment  # the most data that UCX sends in one piece
@@ -83,8 +84,8 @@ cdef struct Peer:  # another process, or this one
     int64_t unfilled  # bytes of its latest message that fragments have yet to bring
     CopyTuner copy_tuner  # of our writes into its shared memory
     bint shares_memory
-    bint takes_device_memory  # UCX has a lane to it for that, and need not stage it
-    bint broken  # UCX reported an error on the endpoint
+    bint takes_device_memory  # by CUDA IPC or RDMA, without staging
+    bint broken  # nothing more can be sent to it
     bint has_connected  # to us, so it cannot leave without saying so
     bint departure_handled
     bint failed_second  # it knew of another rank's failure when it ended with an error
@@ -93,7 +94,6 @@ cdef struct Peer:  # another process, or this one
     bint sent_closed
     bint closed
     char transport[16]
-    uint64_t quiesce_name  # see ``fifo_repair``
 
 cdef struct Transfer:  # one send or receive
     Completion operation
@@ -104,7 +104,7 @@ cdef struct Transfer:  # one send or receive
     size_t extra_header_length
     bint collective
     bint is_probe  # a receive that ends when a message matches, and leaves that queued
-    bint exposed  # UCX gets the view's device address, which lies in a block of the pool
+    bint exposed  # the transport gets the view's device address, which lies in a block of the pool
     bint ordered  # its call has a stream, and must not wait for a device
     bint stays_on_device  # however small it is
     bint synchronous  # a send of host data that finishes only once a receive has matched it
@@ -131,15 +131,16 @@ cdef struct Sleeper:  # a thread that sleeps in the wait loop, and the eventfd t
     ListNode link
     int fd
 
-cdef struct RingPool:  # where an engine's rings come from
-    int64_t nbytes  # of each; 0 if it is to have none
-    int per_segment
-    int taken  # of the present segment
-    SegmentName name
-    void* segment  # NULL until the next is needed
-    uint64_t seed  # of the endpoints' cookies
+cdef struct ShmTransport:  # an engine's state for the peers on its host; see ``shm_endpoint``
+    ListNode segments  # of its inboxes
+    ListNode polled  # the endpoints that each round of progress looks at
+    unsigned rounds
+    int wake_socket  # -1 before the first segment
+    uint64_t wake_name
+    int64_t sleeps  # how often the engine has asked to be woken
     bint allows_single_copy
-    int64_t copies  # how many of those this rank is making
+    bint allows_cuda_ipc
+    int64_t copies  # how many single copies this rank is making
     int64_t bytes_read  # by single copies, ever
     int64_t bytes_written
 
@@ -150,7 +151,7 @@ cdef struct Engine:
     ucp_context_h context
     ucp_worker_h worker  # NULL once destroyed
     ucp_datatype_t strided
-    int event_fd
+    int event_fd  # an epoll set of UCX's descriptors and the wake-up socket
     void* address
     size_t address_length
     Secret secret
@@ -164,6 +165,7 @@ cdef struct Engine:
     bint finalizing  # Python has finished with this rank
     double finalizing_since
     bint leaving
+    bint leaves_at_once  # without waiting for its peers to confirm
     bint inherited  # by a forked child
 
     Peer** peers
@@ -172,8 +174,7 @@ cdef struct Engine:
     int departures  # how many peers have left or failed
     int closing  # how many endpoints are being closed
     ListNode deferred_peers
-    ListNode shm_endpoints
-    RingPool ring_pool
+    ShmTransport shm
     bint polls_rings  # in this round of progress, something waits for a peer that will not wake us
     bint allows_sysv  # for our own segments
 
@@ -221,10 +222,6 @@ cdef struct Engine:
     bint progress_thread_parked  # the progress thread sleeps until it is woken
     bint progress_thread_stopping
     int progress_thread_fd
-
-    void* queues  # UCX's shared-memory FIFOs, if they are to be repaired
-    int queue_count
-    int quiesce_listener  # -1 if there is none
 
 
 cdef inline void lock(Engine* engine) noexcept nogil:

@@ -10,10 +10,11 @@ cdef enum:  # active message ids
     ENVELOPE  # header: Envelope, descriptor, extra header; data: first fragment or rendezvous
     FRAGMENT  # header: the sender's peer index; data: the next bytes of its latest message
     CONTROL  # header: Control; data: depends on the kind
-    RING_SETUP  # see ``shm_endpoint``
     MESSAGE_PART  # only in a ring; data: the start of the next message's, which is too long for it
     RENDEZVOUS_RTS  # see ``shm_rendezvous``
     RENDEZVOUS_STEP
+    HANDLE_ACCESS  # see ``rma/rkey``
+    HANDLE_ANSWER
 
 cdef enum:  # kinds of control message
     CONNECT  # connects, and comes first; data: the sender's address; value: its checksum
@@ -32,6 +33,9 @@ cdef enum:
     # Per pair of ranks. A receiver holds back up to a quarter before returning it. The rest covers
     # the 8 MiB that may lie unreceived, and one more message.
     EAGER_CREDIT = 11796480
+    # A large job's pairs get less, so that all senders together have a budget at each receiver.
+    CREDIT_BUDGET = 1073741824
+    LEAST_CREDIT = 524288  # which still leaves room for any one eager message
     MESSAGE_OVERHEAD = 384  # the credit that a message uses beside its data
     # An unmatched rendezvous with a long header would pin a segment of its receiver's shared
     # memory, and UCX crashes when that runs out. So beyond a few, the header goes ahead.
@@ -39,7 +43,7 @@ cdef enum:
     # Once there are many, small messages may overdraw instead, which takes less memory.
     MANY_WAITING_SENDS = 1024
     OVERDRAWING_LIMIT = 2048
-    OVERDRAFT = 67108864
+    OVERDRAFT = 6  # times the full credit
     ANY_VALUE = -1  # as a source or tag. String keys have hashes below it as their tags.
 
 cdef enum:  # kinds of control message between the two ends of a pipeline
@@ -73,6 +77,11 @@ cdef struct Control:
     int32_t peer_index
     int32_t kind
     int64_t value
+
+
+cdef inline int64_t credit_among(int64_t ranks) noexcept nogil:
+    """Return the credit of a pair of ranks, given the size of the larger of their jobs."""
+    return max(<int64_t>LEAST_CREDIT, min(<int64_t>EAGER_CREDIT, CREDIT_BUDGET // ranks))
 
 
 cdef inline int64_t checksum(const void* data, size_t length) noexcept nogil:

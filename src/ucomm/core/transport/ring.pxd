@@ -15,7 +15,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from ucomm.core.sys.system cimport load_acquire, prefetch, store_release
-from ucomm.core.transport.single_copy cimport SharedCopy
+from ucomm.core.transport.inbox_segment cimport InboxAddress
+from ucomm.core.transport.single_copy cimport ProcessId, SharedCopy
 
 
 cdef enum:
@@ -40,15 +41,14 @@ cdef struct RingControl:
     int64_t buffers_returned
     uint8_t returned[MAX_BUFFERS]  # the latest of those, by the writer's numbers
     char first_padding[40]
-    int64_t reader_sleeps  # cleared by the writer that wakes it
-    uint64_t cookie  # the reader's, by which the writer knows that it has the right memory
-    char second_padding[112]
+    int64_t is_polled  # by the reader; if not, the writer rings the doorbell
+    InboxAddress way_back  # the writer sets this and the next before its first message
+    ProcessId writer
+    char second_padding[64]
     SharedCopy copy
 
 cdef struct Ring:  # one end's private view
     RingControl* control  # NULL if there is no ring
-    void* segment  # the attachment that it lies in
-    int64_t segment_bytes
     Cell* cells
     char* area
     char* buffers
@@ -79,11 +79,9 @@ cdef struct Record:  # where one message lies
     unsigned buffer  # if it has one
 
 
-cdef inline void init_ring(Ring* ring, void* segment, int64_t segment_bytes, int64_t offset,
-                           int64_t nbytes) noexcept nogil:
+cdef inline void init_ring(Ring* ring, char* memory, int64_t nbytes) noexcept nogil:
     """Lay out a ring in ``nbytes`` of zeros, a power of two from 64 KiB."""
-    ring.segment, ring.segment_bytes = segment, segment_bytes
-    ring.control = <RingControl*>(<char*>segment + offset)
+    ring.control = <RingControl*>memory
     ring.cells = <Cell*>(<char*>ring.control + CONTROL_BYTES)
     ring.cell_count = nbytes // (8 * CELL_BYTES)
     ring.area = <char*>(ring.cells + ring.cell_count)

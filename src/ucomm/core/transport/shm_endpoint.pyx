@@ -1,51 +1,44 @@
 """Carries active messages between two ranks of a host, through a ring in each direction.
 
-A connection starts on UCX. If that uses shared memory, each side offers the other a ring in a
-segment of its own. The other attaches it, says so through UCX, and from then on writes all its
-messages there, which keeps them in order. If either step fails, that direction stays on UCX. A
-rank that sleeps is woken through UCX, so it has only one descriptor to wait on.
-
-Callers hold the engine's lock.
+A rank makes the inboxes for its peers in advance, and its address names their segment. So a peer
+connects by attaching that, and needs no answer before it writes. If it cannot, that direction goes
+through UCX. Callers hold the engine's lock.
 """
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcpy, memset
-from posix.unistd cimport getpid
+from libc.string cimport memcpy, memset, strcpy
+from posix.unistd cimport close, getpid
 
 from ucomm.core.datatype.layout cimport LONG_COPY_BYTES, pack_for_peer
 from ucomm.core.datatype.view cimport BufferView, describe_bytes, pack_view
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty, make_empty
-from ucomm.core.sys.segments cimport (
-    SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
-from ucomm.core.sys.system cimport exchange_acquire, full_fence, load_acquire, mix, now
+from ucomm.core.sys.segments cimport create_segment, detach_segment, withdraw_name
+from ucomm.core.sys.sockets cimport (
+    AF_UNIX, MSG_DONTWAIT, SOCK_CLOEXEC, SOCK_DGRAM, bind, recv, sockaddr, sockaddr_un, socket)
+from ucomm.core.sys.system cimport (
+    EPOLL_CTL_ADD, EPOLLIN, epoll_ctl, epoll_event, exchange_acquire, full_fence, load_acquire, mix,
+    now, store_release)
 from ucomm.core.transport.engine cimport (
-    MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, RingPool, Transfer, signal_event)
-from ucomm.core.transport.peer_state cimport (
-    count_finished, finish_post, mark_broken, reject, sender_of)
-from ucomm.core.transport.protocol cimport MESSAGE_PART, RING_SETUP
+    MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, Transfer, signal_event)
+from ucomm.core.transport.inbox_segment cimport (
+    InboxAddress, InboxHeader, attach_inboxes, doorbell_of, doorbell_words, ring_at, ring_doorbell,
+    ring_offset, write_wake_address, writers_of)
+from ucomm.core.transport.peer_state cimport count_finished, finish_post, mark_broken, reject
+from ucomm.core.transport.protocol cimport MESSAGE_PART
 from ucomm.core.transport.ring cimport (
-    Record, RingControl, consume, has_message, init_ring, peek, publish, reserve, start_writing)
+    Record, consume, has_message, init_ring, peek, publish, reserve, start_writing)
 from ucomm.core.transport.single_copy cimport ProcessId, forget, probe
-from ucomm.core.transport.ucx_endpoint cimport ALWAYS_COPIED, post_bytes_by_ucx, set_handler
+from ucomm.core.transport.ucx_endpoint cimport ALWAYS_COPIED, post_bytes_by_ucx
 from ucomm.core.ucx cimport ucp
 
-cdef enum:  # the steps of a `Setup`
-    OFFER
-    SWITCH
-    WAKE
+cdef enum:
+    SMALLEST_RING = 65536
+    LARGEST_RING = 1048576
+    RING_BUDGET = 4194304  # for all of a segment's
+    MOST_WAKE_UPS = 64  # that are read at once, since anybody can send more
 
 cdef double STALL_SECONDS = 200e-6
-
-cdef struct Setup:  # the header of a `RING_SETUP` message
-    int32_t peer_index
-    int32_t step
-
-cdef struct RingOffer:
-    SegmentName segment
-    int64_t offset
-    int64_t nbytes  # 0 if there is no ring
-    ProcessId process
 
 cdef struct QueuedMessage:  # in a backlog. Its header follows it.
     ListNode link
@@ -57,106 +50,113 @@ cdef struct QueuedMessage:  # in a backlog. Its header follows it.
     int64_t length
 
 
-# Setting up
+# Connecting
 
-cdef void send_setup(Peer* peer, int step, const void* data, size_t length) noexcept nogil:
-    cdef Setup setup = Setup(peer.our_peer_index, step)
-    post_bytes_by_ucx(peer, RING_SETUP, &setup, sizeof(setup), data, length)
-
-
-cdef void release_segment(Engine* engine) noexcept nogil:
-    """Let go of the segment that new rings are cut from. Each ring has its own attachment."""
-    detach_segment(engine.ring_pool.segment, engine.ring_pool.name.nbytes)
-    withdraw_name(&engine.ring_pool.name)
-    engine.ring_pool.segment = NULL
-
-
-cdef void allocate_inbox(ShmEndpoint* shm, RingOffer* offer) noexcept nogil:
-    """Make the ring that a peer is to write to, if there is shared memory for it."""
-    cdef Engine* engine = shm.peer.engine
-    cdef RingPool* pool = &engine.ring_pool
-    if pool.segment == NULL or pool.taken == pool.per_segment:
-        release_segment(engine)
-        pool.segment = create_segment(
-            &pool.name, pool.per_segment * pool.nbytes, engine.allows_sysv)
-        pool.taken = 0
-    cdef void* segment = NULL if pool.segment == NULL else attach_segment(&pool.name)
-    if segment != NULL:
-        offer.segment, offer.offset, offer.nbytes = pool.name, pool.taken * pool.nbytes, pool.nbytes
-        pool.taken += 1
-        init_ring(&shm.rings.inbox, segment, pool.name.nbytes, offer.offset, offer.nbytes)
-        shm.rings.inbox.control.cookie = shm.cookie
+cdef bint open_wake_socket(Engine* engine, uint64_t name) noexcept nogil:
+    """Make the socket by which peers wake the engine, unless it has one. False on failure."""
+    cdef sockaddr_un address
+    cdef unsigned length = write_wake_address(&address, name)
+    cdef epoll_event event
+    if engine.shm.wake_socket >= 0:
+        return True
+    memset(&event, 0, sizeof(event))
+    event.events = EPOLLIN
+    cdef int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)
+    if bind(fd, <sockaddr*>&address, length) or epoll_ctl(
+            engine.event_fd, EPOLL_CTL_ADD, fd, &event):
+        close(fd)
+        return False
+    engine.shm.wake_socket, engine.shm.wake_name = fd, name
+    return True
 
 
-cdef void open_shm_endpoint(Peer* peer) noexcept nogil:
-    """Offer a ring to a peer, if both have connected through shared memory and none is leaving."""
-    cdef Engine* engine = peer.engine
-    if peer.shm != NULL or not (engine.ring_pool.nbytes and peer.shares_memory) or (
-            not peer.has_connected or peer.broken or peer.departure != PENDING or engine.leaving):
-        return
-    cdef ShmEndpoint* shm = <ShmEndpoint*>calloc(1, sizeof(ShmEndpoint))
-    if shm == NULL:
-        return
-    shm.peer = peer
-    shm.cookie = mix(engine.ring_pool.seed, peer.peer_index) | 1
-    shm.process.pidfd = -1
-    make_empty(&shm.backlog)
-    make_empty(&shm.waiting)
-    make_empty(&shm.streaming)
-    make_empty(&shm.copying)
-    make_empty(&shm.abandoned)
-    peer.shm = shm
-    insert_before(&engine.shm_endpoints, &shm.link)
-    cdef RingOffer offer
-    memset(&offer, 0, sizeof(offer))
-    offer.process = ProcessId(getpid(), &shm.cookie, shm.cookie)
-    allocate_inbox(shm, &offer)
-    send_setup(peer, OFFER, &offer, sizeof(offer))
-
-
-cdef void accept_offer(ShmEndpoint* shm, const RingOffer* offer) noexcept nogil:
-    """Switch to the ring that a peer has offered, if it can be attached."""
-    cdef Peer* peer = shm.peer
-    if shm.process.identity.pid == 0:
-        shm.process.identity = offer.process
-        if peer.engine.ring_pool.allows_single_copy:
-            probe(&shm.process)
-    if offer.nbytes == 0 or peer.sends_by_ring or peer.sent_closed:
-        return
-    cdef void* segment = attach_segment(&offer.segment)
+cdef InboxSegment* create_inboxes(Engine* engine, int64_t count, uint64_t cookie) noexcept nogil:
+    """Make a segment of inboxes, which are smaller the more there are. NULL on failure."""
+    cdef int64_t ring_bytes = LARGEST_RING
+    while ring_bytes > SMALLEST_RING and ring_bytes * count > RING_BUDGET:
+        ring_bytes //= 2
+    cdef InboxSegment* segment = <InboxSegment*>calloc(
+        1, sizeof(InboxSegment) + count * sizeof(ShmEndpoint*))
     if segment == NULL:
-        return
-    if (<RingControl*>(<char*>segment + offer.offset)).cookie != offer.process.cookie:
-        detach_segment(segment, offer.segment.nbytes)
-        return
-    init_ring(&shm.rings.outbox, segment, offer.segment.nbytes, offer.offset, offer.nbytes)
-    start_writing(&shm.rings)
-    send_setup(peer, SWITCH, NULL, 0)
-    peer.sends_by_ring = True
-    peer.fragment = shm.rings.outbox.buffer_bytes
+        return NULL
+    cdef InboxHeader* header = <InboxHeader*>create_segment(
+        &segment.address.segment, ring_offset(count, ring_bytes, count), engine.allows_sysv)
+    if header == NULL:
+        free(segment)
+        return NULL
+    header.cookie = segment.address.cookie = cookie
+    header.wake_name = engine.shm.wake_name
+    header.ring_count = segment.ring_count = count
+    header.ring_bytes = ring_bytes
+    header.sleep_number = engine.shm.sleeps  # a thread may be asleep already
+    segment.header, segment.endpoints, segment.users = header, <ShmEndpoint**>(segment + 1), 1
+    insert_before(&engine.shm.segments, &segment.link)
+    return segment
 
 
-cdef ucp.ucs_status_t on_setup(
-        void* engine, const void* header, size_t header_length, void* data, size_t length,
-        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
-    cdef Peer* peer = sender_of(<Engine*>engine, header, header_length)
-    cdef Setup setup
-    cdef RingOffer offer
-    if peer == NULL or header_length != sizeof(setup):
-        return ucp.UCS_OK
-    memcpy(&setup, header, sizeof(setup))
-    open_shm_endpoint(peer)
+cdef void release_inboxes(InboxSegment* segment) noexcept nogil:
+    """Count one user of a segment fewer, and free it with the last."""
+    segment.users -= 1
+    if segment.users == 0:
+        detach(&segment.link)
+        detach_segment(segment.header, segment.address.segment.nbytes)
+        withdraw_name(&segment.address.segment)
+        free(segment)
+
+
+cdef bint open_shm_endpoints(
+        Engine* engine, const int* peer_indices, int64_t count,
+        const uint64_t* random) noexcept nogil:
+    """Give each of some peers an endpoint and its inbox. False if memory or descriptors lack.
+
+    ``random`` is three random words.
+    """
+    cdef InboxSegment* segment = create_inboxes(
+        engine, count, random[1]) if open_wake_socket(engine, random[0]) else NULL
+    cdef ShmEndpoint* shm
+    cdef int64_t slot
+    if segment == NULL:
+        return False
+    for slot in range(count):
+        shm = segment.endpoints[slot] = <ShmEndpoint*>calloc(1, sizeof(ShmEndpoint))
+        writers_of(segment.header)[slot] = -1 if shm == NULL else peer_indices[slot]
+        if shm == NULL:
+            continue
+        shm.peer = engine.peers[peer_indices[slot]]
+        shm.peer.shm = shm
+        shm.own_segment, shm.own_slot, shm.is_receiving = segment, slot, True
+        segment.users += 1
+        init_ring(&shm.rings.inbox, ring_at(segment.header, slot), segment.header.ring_bytes)
+        shm.cookie = mix(random[2], slot) | 1
+        shm.process.pidfd = -1
+        make_empty(&shm.backlog)
+        make_empty(&shm.waiting)
+        make_empty(&shm.streaming)
+        make_empty(&shm.copying)
+        make_empty(&shm.abandoned)
+    cdef bint is_whole = segment.users == count + 1
+    release_inboxes(segment)
+    return is_whole
+
+
+cdef bint attach_outbox(Peer* peer, const InboxAddress* address) noexcept nogil:
+    """Start sending to a peer through the ring that it has made for us. False if that cannot be."""
     cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
-    if shm != NULL and setup.step == OFFER and length == sizeof(offer):
-        memcpy(&offer, data, length)
-        accept_offer(shm, &offer)
-    elif shm != NULL and setup.step == SWITCH:
-        shm.is_receiving = shm.rings.inbox.control != NULL
-    return ucp.UCS_OK
-
-
-cdef int install_setup_handler(Engine* engine) except -1:
-    return set_handler(engine, RING_SETUP, on_setup)
+    if shm == NULL or address.segment.nbytes == 0:
+        return False
+    cdef InboxHeader* header = attach_inboxes(address, peer.our_peer_index, &shm.peers_slot)
+    if header == NULL:
+        return False
+    shm.peers_segment, shm.peers_segment_bytes = header, address.segment.nbytes
+    init_ring(&shm.rings.outbox, ring_at(header, shm.peers_slot), header.ring_bytes)
+    start_writing(&shm.rings)
+    shm.rings.outbox.control.way_back = shm.own_segment.address
+    shm.rings.outbox.control.writer = ProcessId(getpid(), &shm.cookie, shm.cookie)
+    peer.sends_by_ring = peer.shares_memory = True
+    peer.takes_device_memory = peer.engine.shm.allows_cuda_ipc
+    peer.fragment = shm.rings.outbox.buffer_bytes
+    strcpy(peer.transport, "shm")
+    return True
 
 
 cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil:
@@ -164,14 +164,76 @@ cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil:
     cdef Peer* peer = shm.peer
     while not is_empty(&shm.backlog):
         end_queued(shm, <QueuedMessage*>shm.backlog.next, peer.departure or PEER_FAILED)
-    detach_segment(shm.rings.inbox.segment, shm.rings.inbox.segment_bytes)
-    detach_segment(shm.rings.outbox.segment, shm.rings.outbox.segment_bytes)
+    shm.own_segment.endpoints[shm.own_slot] = NULL
+    release_inboxes(shm.own_segment)
+    detach_segment(shm.peers_segment, shm.peers_segment_bytes)
     forget(&shm.process)
-    detach(&shm.link)
+    if shm.link.next != NULL:
+        detach(&shm.link)
     free(shm.assembly)
     free(shm)
     peer.shm = NULL
     peer.sends_by_ring = False
+
+
+# Choosing what to poll
+
+cdef void start_polling(ShmEndpoint* shm) noexcept nogil:
+    """Poll an inbox whose bit was set, and the first time learn about its writer's process."""
+    if shm.process.identity.pid == 0:
+        shm.process.identity = shm.rings.inbox.control.writer
+        if shm.peer.engine.shm.allows_single_copy:
+            probe(&shm.process)
+    store_release(&shm.rings.inbox.control.is_polled, 1)
+    keep_polling(shm)
+
+
+cdef bint answer_doorbell(InboxSegment* segment) noexcept nogil:
+    """Start polling the inboxes whose bits are set, and return whether there were any."""
+    cdef int64_t* doorbell = doorbell_of(segment.header)
+    cdef bint has_rung = False
+    cdef int64_t word, slot
+    cdef uint64_t bits
+    for word in range(doorbell_words(segment.ring_count)):
+        if load_acquire(&doorbell[word]):
+            has_rung = True
+            bits = exchange_acquire(&doorbell[word], 0)
+            for slot in range(64 * word, min(64 * word + 64, segment.ring_count)):
+                if bits >> (slot & 63) & 1 and segment.endpoints[slot] != NULL:
+                    start_polling(segment.endpoints[slot])
+    return has_rung
+
+
+cdef void stop_polling_idle(Engine* engine) noexcept nogil:
+    """Leave to the doorbell the inboxes that have not been used since the last such call."""
+    cdef ListNode* link = engine.shm.polled.next
+    cdef ShmEndpoint* shm
+    while link != &engine.shm.polled:
+        shm = <ShmEndpoint*>link
+        link = link.next
+        if not (shm.was_used or shm.peer.in_flight):
+            store_release(&shm.rings.inbox.control.is_polled, 0)
+            full_fence()
+            if not has_message(&shm.rings):
+                detach(&shm.link)
+        shm.was_used = False
+
+
+cdef void ask_to_be_woken(Engine* engine) noexcept nogil:
+    """Have the next message to any inbox wake us. The caller then fences, and polls once more."""
+    cdef ListNode* link = engine.shm.polled.next
+    cdef int _
+    for _ in range(MOST_WAKE_UPS if engine.shm.wake_socket >= 0 else 0):
+        if recv(engine.shm.wake_socket, NULL, 0, MSG_DONTWAIT) < 0:
+            break
+    while link != &engine.shm.polled:
+        store_release(&(<ShmEndpoint*>link).rings.inbox.control.is_polled, 0)
+        link = link.next
+    engine.shm.sleeps += 1
+    link = engine.shm.segments.next
+    while link != &engine.shm.segments:
+        store_release(&(<InboxSegment*>link).header.sleep_number, engine.shm.sleeps)
+        link = link.next
 
 
 # Sending
@@ -197,10 +259,9 @@ cdef bint write_message(
         pack_for_peer(&shm.peer.copy_tuner, data, view.data, view.layout, offset, length)
     memcpy(record.header, header, header_length)
     publish(&shm.rings, &record)
-    cdef int64_t* sleeps = &shm.rings.outbox.control.reader_sleeps
-    full_fence()  # as does the reader after setting the flag, so one of the two sees the other
-    if load_acquire(sleeps) and exchange_acquire(sleeps, 0):
-        send_setup(shm.peer, WAKE, NULL, 0)
+    full_fence()  # see ``inbox_segment``
+    if not load_acquire(&shm.rings.outbox.control.is_polled):
+        ring_doorbell(shm.peers_segment, shm.peers_slot, shm.peer.engine.shm.wake_socket)
     return True
 
 
@@ -243,6 +304,7 @@ cdef void post_to_ring(
     peer.queued += 1
     peer.in_flight += 1
     insert_before(&shm.backlog, &message.link)
+    keep_polling(shm)
     if length > shm.rings.outbox.buffer_bytes:
         flush_backlog(shm)
 
@@ -364,7 +426,8 @@ cdef bint read_inbox(ShmEndpoint* shm) noexcept nogil:
     """Handle messages that have arrived, and return whether there were any.
 
     It stops when it has finished the last posted receive. The next message can then go straight
-    into the program's next one, and need not be copied twice.
+    into the program's next one, and need not be copied twice. It also stops after the peer's
+    connect message, since what follows may need an answer.
     """
     cdef Engine* engine = shm.peer.engine
     cdef Record record
@@ -381,6 +444,8 @@ cdef bint read_inbox(ShmEndpoint* shm) noexcept nogil:
             break
         deliver(shm, &record)
         consume(&shm.rings, &record)
-        if is_awaited and engine.events != events and engine.receives.count == 0:
+        if shm.peer.address != NULL or (
+                is_awaited and engine.events != events and engine.receives.count == 0):
             break
+    shm.was_used = True
     return count != 0

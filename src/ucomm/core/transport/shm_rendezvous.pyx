@@ -7,8 +7,8 @@ The envelope travels in a ready-to-send (RTS). Once a receive has matched, the r
 | A single copy | It reads the sender's memory. A sender that is idle writes part of it meanwhile |
 | The ring | It sends a clear-to-send, and the sender streams the data |
 
-``route_costs`` says which is faster. The ring also serves if a single copy fails. The chunks of
-device messages may lie in device memory, so after the clear-to-send they go through UCX.
+``route_costs`` says which is faster. The ring also serves if a single copy fails. A chunk of a
+device message may lie in a pool block on its device, from which the receiver copies by CUDA IPC.
 
 Each end names a rendezvous to the other by its address, which is valid while the endpoint is open.
 Callers hold the engine's lock.
@@ -19,23 +19,23 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 from posix.uio cimport iovec
 
-from ucomm.core.datatype.view cimport write_piece
+from ucomm.core.datatype.view cimport (
+    BufferView, RemoteRun, allocate, deallocate, describe_bytes, download_view, write_piece)
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport exchange_acquire, full_fence, load_acquire, now, store_release
-from ucomm.core.transport.context_ids cimport CHUNKS
 from ucomm.core.transport.engine cimport (
-    NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
+    DEVICE_FAILED, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Peer, Transfer, complete)
 from ucomm.core.transport.peer_state cimport (
     count_finished, finish_post, mark_broken, reject, sender_of)
 from ucomm.core.transport.protocol cimport ENVELOPE, RENDEZVOUS_RTS, RENDEZVOUS_STEP
 from ucomm.core.transport.ring cimport BUFFER_EXTRA
 from ucomm.core.transport.route_costs cimport (
     BY_RING, BY_SINGLE_COPY, choose_route, least_copied, record_time)
-from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, post_bytes, write_message
+from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, keep_polling, post_bytes, write_message
 from ucomm.core.transport.single_copy cimport (
     SENDER_MAY_HELP, Runs, SharedCopy, claim, has_ended, list_runs, read_range, wants_help,
     write_claim)
-from ucomm.core.transport.ucx_endpoint cimport fetch_by_ucx, post_by_ucx, set_handler
+from ucomm.core.transport.ucx_endpoint cimport set_handler
 from ucomm.core.ucx cimport ucp
 
 cdef enum:
@@ -52,6 +52,7 @@ cdef struct ReadyToSend:  # the data of a `RENDEZVOUS_RTS` message, up to its la
     void* send
     int64_t nbytes
     int64_t withdrawals  # the sender's, so far
+    RemoteRun on_device
     Runs source
 
 cdef struct Step:  # the header of a `RENDEZVOUS_STEP` message
@@ -67,6 +68,7 @@ cdef struct Rendezvous:  # at either end
     void* theirs
     int64_t moved  # bytes that this end has streamed, or has claimed of a single copy
     bint has_failed  # as a single copy
+    char* downloaded  # a chunk's data, if it has to leave its device for the ring
     double started  # 0 if it is not timed
     ReadyToSend rts
 
@@ -88,6 +90,7 @@ cdef void begin(ShmEndpoint* shm, Rendezvous* rendezvous, Transfer* transfer) no
     shm.peer.in_flight += 1
     shm.peer.waiting_sends += rendezvous.is_send
     move_to(&shm.waiting, rendezvous)
+    keep_polling(shm)
 
 
 cdef void account_for(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept nogil:
@@ -95,6 +98,7 @@ cdef void account_for(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexc
     cdef Transfer* transfer = rendezvous.transfer
     detach(&rendezvous.link)
     rendezvous.transfer = NULL
+    deallocate(rendezvous.downloaded)
     peer.waiting_sends -= rendezvous.is_send
     peer.events_received += rendezvous.is_send
     count_finished(peer)
@@ -121,8 +125,9 @@ cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
     cdef const Engine* engine = shm.peer.engine
     send.is_send = True
     rts.send, rts.nbytes, rts.withdrawals = send, transfer.view.descriptor.nbytes, shm.withdrawals
-    if transfer.entry.key.context != CHUNKS and engine.ring_pool.allows_single_copy and (
-            rts.nbytes >= least_copied(engine.oversubscribed)):
+    if transfer.exposed:
+        transfer.view.mem_info.backend.export_run(transfer.view, &rts.on_device)
+    elif engine.shm.allows_single_copy and rts.nbytes >= least_copied(engine.oversubscribed):
         list_runs(&rts.source, transfer.view)
     begin(shm, send, transfer)
     post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts,
@@ -137,14 +142,13 @@ cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil:
 
 
 cdef void on_clear_to_send(ShmEndpoint* shm, Rendezvous* send) noexcept nogil:
-    cdef Peer* peer = shm.peer
-    cdef Step step = Step(peer.our_peer_index, DATA, send.theirs, send)
-    if send.transfer.entry.key.context != CHUNKS:
-        move_to(&shm.streaming, send)
-        return
-    post_by_ucx(peer, RENDEZVOUS_STEP, <char*>&step, sizeof(step), send.transfer, 0,
-                send.rts.nbytes, True)
-    finish(peer, send, PENDING)
+    if send.transfer.exposed:
+        send.downloaded = allocate(send.rts.nbytes)
+        if send.downloaded == NULL or not download_view(
+                send.downloaded, send.transfer.view, 0, send.rts.nbytes):
+            send.transfer.failure = DEVICE_FAILED  # so its pipeline abandons it, at both ends
+            return
+    move_to(&shm.streaming, send)
 
 
 cdef bint stream(ShmEndpoint* shm) noexcept nogil:
@@ -153,10 +157,15 @@ cdef bint stream(ShmEndpoint* shm) noexcept nogil:
     cdef Step step = Step(shm.peer.our_peer_index, DATA, send.theirs, send)
     cdef int64_t before = send.moved
     cdef int64_t length, _
+    cdef BufferView downloaded
+    cdef const BufferView* view = send.transfer.view
+    if send.downloaded != NULL:
+        describe_bytes(&downloaded, send.downloaded, send.rts.nbytes)
+        view = &downloaded
     for _ in range(PIECES_PER_ROUND):
         length = min(send.rts.nbytes - send.moved, shm.rings.outbox.buffer_bytes - BUFFER_EXTRA)
-        if not write_message(shm, RENDEZVOUS_STEP, &step, sizeof(step), NULL, 0,
-                             send.transfer.view, send.moved, length):
+        if not write_message(
+                shm, RENDEZVOUS_STEP, &step, sizeof(step), NULL, 0, view, send.moved, length):
             break
         send.moved += length
         if send.moved == send.rts.nbytes:
@@ -168,12 +177,12 @@ cdef bint stream(ShmEndpoint* shm) noexcept nogil:
 cdef bint help_receiver(ShmEndpoint* shm) noexcept nogil:
     """Write a piece of the copy that the peer is making from us. Returns whether there was one."""
     cdef SharedCopy* copy = &shm.rings.outbox.control.copy
-    if shm.peer.engine.ring_pool.copies or not wants_help(copy):  # our own receives come first
+    if shm.peer.engine.shm.copies or not wants_help(copy):  # our own receives come first
         return False
     cdef int64_t length = claim(copy, SENDER_MAY_HELP) if shm.process.is_writable else 0
     if length and write_claim(
             &shm.process, copy, &(<Rendezvous*>copy.send).rts.source, length):
-        shm.peer.engine.ring_pool.bytes_written += length
+        shm.peer.engine.shm.bytes_written += length
     return length != 0
 
 
@@ -223,7 +232,7 @@ cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil:
 cdef bint read_piece(ShmEndpoint* shm, const Runs* target, const Runs* source, int64_t offset,
                      int64_t nbytes) noexcept nogil:
     cdef bint worked = read_range(&shm.process, target, source, offset, nbytes)
-    shm.peer.engine.ring_pool.bytes_read += worked * nbytes
+    shm.peer.engine.shm.bytes_read += worked * nbytes
     return worked
 
 
@@ -232,6 +241,21 @@ cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbyt
     ours.count = theirs.count = 1
     ours.items[0], theirs.items[0] = iovec(target, nbytes), iovec(source, nbytes)
     return shm.process.is_readable and read_piece(shm, &ours, &theirs, 0, nbytes)
+
+
+cdef bint is_withdrawn(const ShmEndpoint* shm, const Rendezvous* receive) noexcept nogil:
+    """Whether the sender's buffer may have changed before we had copied it."""
+    full_fence()  # the count is read after the data
+    return load_acquire(&shm.rings.inbox.control.copy.withdrawals) != receive.rts.withdrawals
+
+
+cdef bint copy_between_devices(const ShmEndpoint* shm, const Rendezvous* receive) noexcept nogil:
+    """Copy a chunk from the sender's device to ours. False if the ring has to bring it."""
+    cdef BufferView* view = receive.transfer.view
+    return (receive.rts.on_device.process and receive.transfer.exposed
+            and view.mem_info != NULL
+            and view.mem_info.backend.copy_remote(view, &receive.rts.on_device)
+            and not is_withdrawn(shm, receive))
 
 
 cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
@@ -245,7 +269,7 @@ cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept no
         return
     peer.events_sent += 1
     begin(shm, receive, transfer)
-    if receive.rts.nbytes == 0:
+    if receive.rts.nbytes == 0 or copy_between_devices(shm, receive):
         send_step(peer, RECEIVED, receive)
         finish(peer, receive, PENDING)
         return
@@ -254,7 +278,7 @@ cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept no
         list_runs(&target, transfer.view)
     if target.count and choose_route(&shm.costs, receive.rts.nbytes) == BY_SINGLE_COPY:
         move_to(&shm.copying, receive)
-        peer.engine.ring_pool.copies += 1
+        peer.engine.shm.copies += 1
         if shm.copying.next == &receive.link:
             start_copy(shm)
         return
@@ -298,10 +322,8 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
         claim_the_rest(receive, copy)
     if sender_is_writing(receive, copy):
         return length != 0
-    shm.peer.engine.ring_pool.copies -= 1
-    full_fence()  # the count is read after the data
-    if receive.has_failed or copy.has_failed or (
-            load_acquire(&copy.withdrawals) != receive.rts.withdrawals):
+    shm.peer.engine.shm.copies -= 1
+    if receive.has_failed or copy.has_failed or is_withdrawn(shm, receive):
         receive.moved, receive.started = 0, 0
         move_to(&shm.waiting, receive)
         send_step(shm.peer, CLEAR_TO_SEND, receive)
@@ -330,7 +352,7 @@ cdef void on_data(ShmEndpoint* shm, Rendezvous* receive, const char* data,
 
 cdef ucp.ucs_status_t on_step(
         void* engine, const void* header, size_t header_length, void* data, size_t length,
-        const ucp.ucp_am_recv_param_t* param) noexcept nogil:
+        const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
     cdef Peer* peer = sender_of(<Engine*>engine, header, header_length)
     cdef Step step
     if peer == NULL or peer.shm == NULL:
@@ -340,14 +362,6 @@ cdef ucp.ucs_status_t on_step(
         return ucp.UCS_OK
     memcpy(&step, header, sizeof(step))
     cdef Rendezvous* rendezvous = <Rendezvous*>step.theirs
-    if param.recv_attr & ucp.UCP_AM_RECV_ATTR_FLAG_RNDV:  # a chunk
-        peer.events_received += 1
-        if rendezvous.transfer == NULL or peer.broken:
-            peer.events_sent += 1  # UCX acknowledges it when this returns
-            return ucp.UCS_OK
-        fetch_by_ucx(peer, data, rendezvous.transfer)
-        finish(peer, rendezvous, peer.departure if peer.broken else PENDING)
-        return ucp.UCS_INPROGRESS
     if rendezvous.transfer == NULL:
         pass
     elif step.kind == DATA:
@@ -379,12 +393,14 @@ cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil:
 
 cdef bint abandon_shm_rendezvous(
         ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil:
-    """End a chunk's rendezvous if UCX does not have it yet, and return whether that was so."""
+    """End a chunk's rendezvous if it waits for the peer, and return whether that was so."""
     cdef ListNode* link = shm.waiting.next
     while link != &shm.waiting and (<Rendezvous*>link).transfer != transfer:
         link = link.next
     if link == &shm.waiting:
         return False
+    if (<Rendezvous*>link).is_send:
+        withdraw_buffers(shm)
     account_for(shm.peer, <Rendezvous*>link, outcome)
     insert_before(&shm.abandoned, link)  # the peer may still name it
     return True
@@ -401,6 +417,8 @@ cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil:
     cdef SharedCopy* copy
     cdef ListNode* link
     store_release(<int64_t*>&shm.cookie, 0)  # its reads of our buffers fail from now on
+    if peer.waiting_sends and peer.sends_by_ring:
+        withdraw_buffers(shm)  # and so do those of our device's
     if not is_empty(&shm.copying):
         copy = &shm.rings.inbox.control.copy
         claim_the_rest(<Rendezvous*>shm.copying.next, copy)
@@ -409,7 +427,7 @@ cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil:
                 &shm.process, 1000000):
             pass
     while not is_empty(&shm.copying):
-        peer.engine.ring_pool.copies -= 1
+        peer.engine.shm.copies -= 1
         move_to(&shm.waiting, <Rendezvous*>shm.copying.next)
     fail_all(peer, &shm.waiting)
     fail_all(peer, &shm.streaming)

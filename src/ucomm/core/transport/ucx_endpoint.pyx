@@ -15,11 +15,11 @@ from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
     DEVICE_FAILED, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine,
-    Handler, Peer, Secret, Transfer, complete, signal_event)
-from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, masked, password_of
+    Handler, Peer, Transfer, complete, signal_event)
+from ucomm.core.transport.passwords cimport PASSWORD_BYTES
 from ucomm.core.transport.peer_state cimport (
     count_finished, fail_transfer, finish_post, mark_broken, mark_unreachable)
-from ucomm.core.transport.protocol cimport CONNECT, CONTROL, DISCARDING, Control, checksum
+from ucomm.core.transport.protocol cimport CONTROL, DISCARDING, Control
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.cuda_calls cimport (
     device_requests, enter_ucx_cuda, leave_ucx_cuda, ucx_cuda_failures)
@@ -346,46 +346,16 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
     mark_unreachable(<Peer*>peer, PEER_FAILED)
 
 
-cdef void send_connect(Peer* peer, Secret peers_secret) noexcept nogil:
-    """Send the connect message, which has our address so that the peer can connect back."""
-    cdef Engine* engine = peer.engine
-    cdef size_t length = SECRET_BYTES + engine.address_length
-    cdef Secret* address = <Secret*>malloc(length)
-    if address == NULL:
-        mark_broken(peer, NO_MEMORY)
-        return
-    address[0] = masked(engine.secret, peers_secret, peer.our_peer_index)
-    memcpy(address + 1, engine.address, engine.address_length)
-    cdef Control control = Control(peer.our_peer_index, CONNECT, checksum(address, length))
-    post_bytes_by_ucx(peer, CONTROL, &control, sizeof(control), address, length)
-    free(address)
-
-
-cdef void connect_back(Peer* peer) noexcept nogil:
-    """Connect to the address that came in the peer's connect message."""
-    cdef Secret* secret = <Secret*>peer.address
-    secret[0] = masked(secret[0], peer.engine.secret, peer.peer_index)
-    connect(peer, peer.address)
-
-
-cdef void connect(Peer* peer, const void* address) noexcept nogil:
-    """Create the endpoint to a peer. ``address`` is its secret followed by its UCX address."""
-    cdef Secret secret
-    if peer.endpoint != NULL or peer.broken:
-        return
-    memcpy(&secret, address, SECRET_BYTES)
-    peer.password = password_of(secret)
+cdef bint open_endpoint(Peer* peer, const void* address) noexcept nogil:
+    """Create the endpoint to a peer with this UCX address. On failure it is marked unreachable."""
     cdef bint has_descriptors = secure_free_descriptors()
-    start_catching()
-    if create_endpoint(peer.engine.worker, <const char*>address + SECRET_BYTES, &peer.endpoint,
-                       on_endpoint_error, peer):
+    if create_endpoint(peer.engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
         learn_transport(peer)
-        send_connect(peer, secret)
-    else:
-        mark_unreachable(peer, UNREACHABLE)
-        if not has_descriptors:
-            report_lack_of_descriptors()  # the error will only blame the peer
-    stop_catching()
+        return True
+    mark_unreachable(peer, UNREACHABLE)
+    if not has_descriptors:
+        report_lack_of_descriptors()  # the error will only blame the peer
+    return False
 
 
 cdef void on_closed(void* request, ucs_status_t _status, void* engine) noexcept nogil:

@@ -30,6 +30,9 @@ _PROCESS_DEFAULTS = {
 # Only RDMA's registration cache needs UCX to patch mmap, which takes half a second.
 _WITHOUT_RDMA = {"MEM_EVENTS": "n", "MEM_MMAP_HOOK_MODE": "none"}
 
+# Sites set these for other programs. A rank opens none of those transports, so UCX would warn.
+_SHARED_MEMORY_SETTINGS = tuple(f"UCX_{kind}_" for kind in ("MM", "POSIX", "SYSV", "CMA", "KNEM"))
+
 _environment_lock = threading.Lock()
 
 
@@ -56,6 +59,13 @@ def defaults_applied(defaults: Mapping[str, str]) -> Iterator[None]:
 
 def has_rdma() -> bool:
     return os.path.isdir(RDMA_DEVICES) and bool(os.listdir(RDMA_DEVICES))
+
+
+def _process_defaults() -> dict[str, str]:
+    defaults = _PROCESS_DEFAULTS | ({} if has_rdma() else _WITHOUT_RDMA)
+    if any(name.startswith(_SHARED_MEMORY_SETTINGS) for name in os.environ):
+        defaults["WARN_UNUSED_ENV_VARS"] = "n"
+    return defaults
 
 
 def _loaded_copy() -> ctypes.CDLL | None:
@@ -91,7 +101,7 @@ def load() -> ctypes.CDLL:
         folder = _library_folder()
         config.read_files(os.path.join(folder, _LIBRARIES[0]), None)
         try:
-            with defaults_applied(_PROCESS_DEFAULTS | ({} if has_rdma() else _WITHOUT_RDMA)):
+            with defaults_applied(_process_defaults()):
                 library = [ctypes.CDLL(os.path.join(folder, name)) for name in _LIBRARIES][-1]
         except OSError as error:
             raise ConfigError(f"the UCX in {folder} cannot be loaded: {error}") from None

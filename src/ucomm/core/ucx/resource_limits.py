@@ -1,13 +1,12 @@
-"""Checks at start-up that there are enough file descriptors and shared memory.
+"""Checks in advance that UCX has enough file descriptors, and for asyncio enough shared memory.
 
-If UCX ran out of them later, it could only abort or stall.
+If it ran out of them later, it could only abort or stall.
 """
 
 import ctypes
 import os
 import resource
 import struct
-from typing import NamedTuple
 
 from ucomm.core.ucx import config
 from ucomm.errors import ConfigError
@@ -16,62 +15,44 @@ _OWN_DESCRIPTORS = 40
 _DESCRIPTORS_PER_PEER = 3
 _CERTAIN_PEERS = 64  # in a larger job, a rank may never talk to most others
 
-# UCX's queue and receive buffers, and the segments of a few communicators.
-BYTES_PER_RANK = 6 << 20
-_SEGMENTS_PER_RANK = 6
+SHARED_MEMORY_REMEDY = (
+    "Make room in System V shared memory (see `ipcs -m`, and raise kernel.shmmni, shmall and "
+    "shmmax), or allow a memfd in its place: that needs /proc, and is bound by `ulimit -f`."
+)
+
+# For the queues and receive buffers of two workers that talk through UCX's shared memory.
+_QUEUE_BYTES = 12 << 20
+_QUEUE_SEGMENTS = 12
 _LEAST_DEV_SHM = 16 << 20  # UCX leaves a smaller one alone
 _IPC_INFO, _SHM_INFO = 3, 14
-_PLENTY = 1 << 30
 
 
-class ShmCapacity(NamedTuple):
-    """How many ranks fit in each kind of shared memory that UCX can use."""
-
-    sysv: int
-    posix: int
+def lacking_queue_memory() -> list[str]:
+    """Return the kinds of shared memory that have no room for UCX's queues."""
+    return ["sysv"] * (not _system_v_has_room()) + ["posix"] * (not _dev_shm_has_room())
 
 
-def measure_shared_memory() -> ShmCapacity:
-    """Measure the shared memory that this process could allocate now."""
-    return ShmCapacity(min(_ranks_in_system_v(), _PLENTY), min(_ranks_in_dev_shm(), _PLENTY))
-
-
-def lacking_kinds(measures: list[ShmCapacity]) -> list[str]:
-    """Return the kinds of shared memory too small for a host's ranks, given each one's measure."""
-    capacities = zip(ShmCapacity._fields, zip(*measures, strict=True), strict=True)
-    return [kind for kind, capacity in capacities if min(capacity) < len(measures)]
-
-
-def _ranks_in_system_v() -> int:
+def _system_v_has_room() -> bool:
     shmctl = ctypes.CDLL(None).shmctl
     limits, usage = ctypes.create_string_buffer(128), ctypes.create_string_buffer(128)
     if shmctl(0, _IPC_INFO, limits) < 0 or shmctl(0, _SHM_INFO, usage) < 0:
-        return 0
+        return False
     largest, _, most_segments, _, most_pages = struct.unpack_from("5L", limits.raw)
     segments, pages = struct.unpack_from("iL", usage.raw)
-    if largest < BYTES_PER_RANK:
-        return 0
-    free_bytes = (most_pages - pages) * resource.getpagesize()
-    return int(min(free_bytes // BYTES_PER_RANK, (most_segments - segments) // _SEGMENTS_PER_RANK))
+    free_bytes = min(2 * largest, (most_pages - pages) * resource.getpagesize())
+    return bool(free_bytes >= _QUEUE_BYTES and most_segments - segments >= _QUEUE_SEGMENTS)
 
 
-def _ranks_in_dev_shm() -> int:
+def _dev_shm_has_room() -> bool:
     folder = config.given("POSIX_DIR") or "/dev/shm"
     try:
         space = os.statvfs(folder)
     except OSError:
-        return 0
-    if space.f_blocks * space.f_frsize < _LEAST_DEV_SHM or not os.access(folder, os.W_OK):
-        return 0
-    return space.f_bavail * space.f_frsize // BYTES_PER_RANK
-
-
-def shared_memory_remedy(ranks: int) -> str:
-    """Return the advice that ends an error message about a lack of shared memory."""
-    megabytes = max(ranks * BYTES_PER_RANK, _LEAST_DEV_SHM) >> 20
+        return False
     return (
-        f"Make room for {megabytes} MiB in System V shared memory (see `ipcs -m`, and raise "
-        "kernel.shmmni, shmall and shmmax) or in /dev/shm (in Docker, --shm-size)."
+        space.f_blocks * space.f_frsize >= _LEAST_DEV_SHM
+        and space.f_bavail * space.f_frsize >= _QUEUE_BYTES
+        and os.access(folder, os.W_OK)
     )
 
 

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 SHARED_MEMORY = ("sysv", "posix")
 
 _ALL_SHARED_MEMORY = ("sm", "shm", "mm")
-_WITHIN_A_HOST = (*SHARED_MEMORY, *_ALL_SHARED_MEMORY, "self", "cma", "knem", "xpmem", "gdr_copy")
+_BETWEEN_PROCESSES = (*SHARED_MEMORY, *_ALL_SHARED_MEMORY, "cma", "knem", "xpmem")
+_WITHIN_A_HOST = (*_BETWEEN_PROCESSES, "self", "gdr_copy")
 _ALIASES = {
     "sysv": _ALL_SHARED_MEMORY,
     "posix": _ALL_SHARED_MEMORY,
     "cma": ("sm", "shm"),
+    "cuda_ipc": ("cuda",),
     "rc": ("ib", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5"),
     "ud": ("ib", "ud_v", "ud_x", "ud_verbs", "ud_mlx5"),
 }
@@ -24,9 +26,13 @@ def _parse(transports: str | None) -> tuple[bool, list[str]]:
 
 
 def allows(transports: str | None, kind: str) -> bool:
-    """Whether the list allows a kind: "tcp", "sysv", "posix", "cma", "rc" or "ud"."""
+    """Whether the list allows "tcp", "sysv", "posix", "cma", "cuda_ipc", "rc" or "ud"."""
     excludes, names = _parse(transports)
     return excludes != any(name in names for name in (kind, *_ALIASES.get(kind, ())))
+
+
+def allows_shared_memory(transports: str | None) -> bool:
+    return any(allows(transports, kind) for kind in SHARED_MEMORY)
 
 
 def allows_network(transports: str | None) -> bool:
@@ -57,3 +63,12 @@ def narrow(transports: str | None, *, one_host: bool, lacking: Sequence[str]) ->
     if any(allows(transports, kind) for kind in lacking):
         kept = [name for name in kept if name not in (*SHARED_MEMORY, *_ALL_SHARED_MEMORY)] + memory
     return transports if kept == names else ",".join(kept)
+
+
+def beside_rings(transports: str | None, *, one_host: bool) -> str:
+    """Remove what ucomm's rings replace: UCX's shared memory, and on one host the networks."""
+    excludes, names = _parse(transports)
+    if excludes:
+        return "^" + ",".join(dict.fromkeys([*names, "sm", *("tcp", "ib") * one_host]))
+    kept = [name for name in names if name not in (*_BETWEEN_PROCESSES, *("tcp",) * one_host)]
+    return ",".join(dict.fromkeys([*kept, "self"]))  # UCX cannot start without any

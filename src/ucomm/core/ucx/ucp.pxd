@@ -59,11 +59,13 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
         UCS_THREAD_MODE_SERIALIZED
     enum:
         UCP_WORKER_PARAM_FIELD_THREAD_MODE
+        UCP_WORKER_PARAM_FIELD_EVENT_FD
         UCP_WORKER_ATTR_FIELD_ADDRESS
         UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER
     ctypedef struct ucp_worker_params_t:
         uint64_t field_mask
         ucs_thread_mode_t thread_mode
+        int event_fd
     ctypedef struct ucp_worker_attr_t:
         uint64_t field_mask
         ucp_address_t* address
@@ -74,7 +76,6 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
     ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t* attributes)
     void ucp_worker_release_address(ucp_worker_h worker, ucp_address_t* address)
     unsigned bare_progress "ucp_worker_progress"(ucp_worker_h worker)
-    ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int* fd)
     ucs_status_t bare_arm "ucp_worker_arm"(ucp_worker_h worker)
     void ucp_worker_destroy(ucp_worker_h worker)
 

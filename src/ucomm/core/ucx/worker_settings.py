@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from ucomm._util.proc_maps import mapped_libraries
 from ucomm.core.ucx import hooks, loader
 from ucomm.core.ucx.config import given
-from ucomm.core.ucx.tls import SHARED_MEMORY, allows, narrow
+from ucomm.core.ucx.tls import SHARED_MEMORY, allows, allows_shared_memory, beside_rings, narrow
 from ucomm.errors import ConfigError
 
 _RDMA_ACCESS = "/dev/infiniband"
@@ -26,22 +26,33 @@ _RC_TICK = 4.096e-6  # the seconds between them are this times a power of two
 
 
 def worker_defaults(
-    *, one_host: bool, loopback_only: bool, failure_seconds: float, lacking: Sequence[str] = ()
+    *,
+    one_host: bool,
+    loopback_only: bool,
+    failure_seconds: float,
+    has_rings: bool = False,
+    lacking: Sequence[str] = SHARED_MEMORY,
 ) -> dict[str, str]:
-    """Return the UCX settings for a rank's worker. A job that needs no network listens on none.
+    """Return the UCX settings for a worker. One that needs no network listens on none.
 
-    ``lacking`` names the kinds of shared memory that the worker must do without.
+    ``has_rings`` says that ucomm's own shared memory reaches the peers on this host. ``lacking``
+    names the kinds of UCX's that the worker must do without. Those are only for a worker with one
+    peer, since a peer that dies as it writes to UCX's queue blocks that for all.
     """
     # With fragments on the device, UCX could take 512 MiB there for good.
     defaults = {"KEEPALIVE_INTERVAL": "1s", "RNDV_FRAG_MEM_TYPES": "host"}
     # A larger unmatched envelope would otherwise take a whole segment.
     defaults["RX_MPOOL_SIZES"] = "64,1K,2K"
-    if not _keep_segments_private():
-        lacking = [*lacking, "sysv"]
-    if transports := narrow(given("TLS"), one_host=one_host, lacking=lacking):
+    if has_rings:
+        transports: str | None = beside_rings(given("TLS"), one_host=one_host)
+    else:
+        if "sysv" not in lacking and not _keep_segments_private():
+            lacking = [*lacking, "sysv"]
+        transports = narrow(given("TLS"), one_host=one_host, lacking=lacking)
+    if transports:
         defaults["TLS"] = transports
     # UCX warns about settings of a transport that it does not open.
-    if any(allows(transports, kind) for kind in SHARED_MEMORY):
+    if allows_shared_memory(transports):
         _require_short_segments()
         defaults["MM_ERROR_HANDLING"] = "y"  # or endpoints that report failures cannot use it
         defaults |= _unless_set(_SHARED_MEMORY_SIZES, "MM_", "SYSV_", "POSIX_")

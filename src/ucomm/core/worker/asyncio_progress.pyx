@@ -51,7 +51,7 @@ cdef class LoopProgress:
     cdef readonly object loop
     cdef public bint keeps_running  # keep running even while nothing is awaited
     cdef Sleeper sleeper  # its eventfd is written when another thread changes the engine
-    cdef int event_fd  # a duplicate of UCX's, so that the engine may close its own at any time
+    cdef int event_fd  # a duplicate of the engine's, which may close its own at any time
     cdef set futures  # that are being awaited
     cdef int long_transfers  # how many of those are long enough to release the GIL
     cdef int64_t events  # the engine's count of events when last seen

@@ -7,7 +7,6 @@ from ucomm.core.p2p.matching cimport may_send_eagerly, prepare_transfer, start_r
 from ucomm.core.p2p.progress cimport spin_briefly
 from ucomm.core.transport.engine cimport (
     DONE, PENDING, Completion, Engine, Peer, Transfer, is_pending, lock, unlock_after_change)
-from ucomm.core.transport.protocol cimport EAGER_CREDIT
 from ucomm.core.worker.request cimport NOGIL_BYTES, Request
 
 
@@ -111,7 +110,7 @@ cdef inline void post_task(MessageTask* task) noexcept nogil:
 
 cdef inline void prepare_to_send(Peer* peer, int64_t nbytes) noexcept:
     """Make progress if credit or queue space is short, or a rank that only sends would get none."""
-    if peer.queued or peer.credit < EAGER_CREDIT // 8:
+    if peer.queued or peer.credit < peer.full_credit // 8:
         with nogil:
             poll_for_credit(peer, nbytes)
 

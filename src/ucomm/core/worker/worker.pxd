@@ -7,6 +7,7 @@ from ucomm.core.transport.engine cimport Engine, Peer
 cdef class Worker:
     cdef Engine* engine
     cdef object look_up
+    cdef int job_size
     cdef readonly list identities  # of the peers, by peer index
     cdef readonly object progress_thread  # the progress thread, once it exists
     # Set before `progress_thread`, since starting a thread releases the GIL
@@ -28,6 +29,6 @@ cdef inline int require_open(Worker worker) except -1:
 
 cdef inline int require_endpoint(Worker worker, Peer* peer) except -1:
     """Connect to a peer, unless that has been done or has failed."""
-    if peer.endpoint == NULL and not peer.broken and peer != worker.engine.own_peer:
+    if not peer.is_connected and not peer.broken and peer != worker.engine.own_peer:
         worker.reach(peer)
     return 0

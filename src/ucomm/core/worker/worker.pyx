@@ -1,11 +1,11 @@
 """The Python owner of an engine: its UCX context and worker, its peers, and its progress thread."""
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy, strcpy
+from libc.string cimport memcpy, memset, strcpy
 from posix.dlfcn cimport RTLD_LAZY, dlopen, dlsym
-from posix.unistd cimport close
+from posix.unistd cimport close, getppid
 
 from ucomm.core.fault.finalize cimport destroy, leave, register_engine
 from ucomm.core.fault.peer_monitor cimport monitor_peers, monitor_store
@@ -15,32 +15,33 @@ from ucomm.core.p2p.matching cimport install_message_handlers
 from ucomm.core.p2p.progress cimport serve
 from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.list cimport make_empty, resize
-from ucomm.core.sys.system cimport EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_write
+from ucomm.core.sys.segments cimport (
+    SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
+from ucomm.core.sys.system cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, EPOLL_CLOEXEC, epoll_create1, eventfd, eventfd_write)
 from ucomm.core.transport.admission cimport (
     begin_listening, end_listening, forget_keys, take_key, with_key)
-from ucomm.core.transport.engine cimport Engine, Peer, RingPool, lock, unlock, unlock_after_change
-from ucomm.core.transport.fifo_repair cimport set_fifos, start_quiesce_thread
+from ucomm.core.transport.dispatch cimport connect
+from ucomm.core.transport.engine cimport Engine, Peer, lock, unlock, unlock_after_change
+from ucomm.core.transport.inbox_segment cimport InboxAddress
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES, SECRET_BYTES, password_of
-from ucomm.core.transport.protocol cimport EAGER_CREDIT
-from ucomm.core.transport.shm_endpoint cimport install_setup_handler
+from ucomm.core.transport.protocol cimport credit_among
+from ucomm.core.transport.shm_endpoint cimport ShmEndpoint, open_shm_endpoints
 from ucomm.core.transport.shm_rendezvous cimport install_rendezvous_handlers
 from ucomm.core.transport.ucx_endpoint cimport (
-    check, connect, create_strided_datatype, limit_rc_fragment, start_catching_log,
-    stop_catching_log)
+    check, create_strided_datatype, limit_rc_fragment, start_catching_log, stop_catching_log)
 from ucomm.core.ucx cimport ucp
 from ucomm.core.ucx.hooks cimport guard_descriptors, secure_free_descriptors
 
-import hashlib
 import os
 import struct
 import sys
 import threading
 from collections import Counter
 
-from ucomm._util import proc_maps
 from ucomm.core.sys.interrupts import WeakMembers
-from ucomm.core.ucx import fifo_layout, loader, resource_limits, worker_settings
-from ucomm.core.ucx.tls import allows, allows_network
+from ucomm.core.ucx import config, loader, worker_settings
+from ucomm.core.ucx.tls import allows, allows_network, allows_shared_memory
 from ucomm.errors import ClosedError, ConfigError, TransportError
 
 cdef extern from "<ucp/api/ucp.h>" nogil:
@@ -50,10 +51,14 @@ cdef extern from "<ucp/api/ucp.h>" nogil:
 
 cdef enum:
     SEGMENT_OVERHEAD = 128  # bytes of a UCX segment taken by its own headers and our password
-    SMALLEST_RING = 65536
-    LARGEST_RING = 1048576
-    RING_BUDGET = 4194304  # for all that a rank reads
+    TRIAL_SEGMENT = 8388608  # bytes; more than the inboxes of all but the largest hosts
 
+cdef extern from "<sys/prctl.h>" nogil:
+    enum:
+        PR_SET_PTRACER
+    int prctl(int option, unsigned long value, ...)
+
+cdef bytes INBOXES_MARK = b"ucomm/i1"  # starts an address that names a segment of inboxes
 cdef object workers_with_rma = WeakMembers()  # those created with UCP_FEATURE_RMA
 
 
@@ -63,8 +68,7 @@ cdef class Worker:
 
     ``look_up`` is given an identity and returns that peer's address, or after a short wait None.
     ``settings`` are UCX's, from ``worker_settings``. ``oversubscribed`` says that ranks outnumber
-    cores. With ``repairs_fifos`` it repairs its FIFOs after a peer has died while writing to them,
-    which is pointless if it has only one such peer.
+    cores.
 
     Over TCP it accepts the workers that have its ``key``, which is random unless given, and those
     whose keys it has learned. Over any network it accepts messages only from those that have its
@@ -72,7 +76,7 @@ cdef class Worker:
     """
 
     def __init__(self, look_up, settings, bint oversubscribed, double failure_seconds,
-                 bint repairs_fifos=False, bytes key=None):
+                 bytes key=None):
         cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
         if engine == NULL or not (
                 resize(&engine.receives, 16) and resize(&engine.unexpected, 16)
@@ -82,10 +86,11 @@ cdef class Worker:
         self.look_up = look_up
         self.identities = []
         self.blocked_waits = []
-        engine.store_socket = engine.quiesce_listener = -1
+        engine.store_socket = engine.shm.wake_socket = -1
         engine.failure_seconds = failure_seconds
         make_empty(&engine.deferred_peers)
-        make_empty(&engine.shm_endpoints)
+        make_empty(&engine.shm.segments)
+        make_empty(&engine.shm.polled)
         make_empty(&engine.hooks)
         make_empty(&engine.mappings)
         make_empty(&engine.held)
@@ -95,8 +100,9 @@ cdef class Worker:
         if allows_network(settings.get("TLS")):
             engine.secret.low, engine.secret.high = struct.unpack("QQ", os.urandom(SECRET_BYTES))
             engine.password = password_of(engine.secret)
-        engine.allows_sysv = allows(settings.get("TLS"), "sysv")
-        engine.ring_pool.allows_single_copy = allows(settings.get("TLS"), "cma")
+        engine.allows_sysv = allows(config.given("TLS"), "sysv")
+        engine.shm.allows_single_copy = allows(config.given("TLS"), "cma")
+        engine.shm.allows_cuda_ipc = allows(config.given("TLS"), "cuda_ipc")
         engine.tcp_fragment = int(settings.get("TCP_TX_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         engine.shm_fragment = int(settings.get("MM_SEG_SIZE", 0)) - SEGMENT_OVERHEAD
         limit_rc_fragment(worker_settings.rc_segment_size() - SEGMENT_OVERHEAD)
@@ -105,11 +111,11 @@ cdef class Worker:
         engine.progress_thread_parked = True
         engine.progress_thread_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
         engine.watchdog_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
-        if engine.progress_thread_fd < 0 or engine.watchdog_fd < 0:
+        engine.event_fd = epoll_create1(EPOLL_CLOEXEC)
+        if min(engine.progress_thread_fd, engine.watchdog_fd, engine.event_fd) < 0:
             raise ConfigError("this process has no file descriptor left; raise `ulimit -n`")
         with loader.defaults_applied(settings):  # which also keeps other workers waiting
             guard_descriptors()
-            earlier = proc_maps.shared_segments() if repairs_fifos else None
             try:
                 if allows(settings.get("TLS"), "tcp"):
                     begin_listening(engine, key or os.urandom(16))
@@ -122,23 +128,24 @@ cdef class Worker:
                 text = f"{error}{reason and '; '}{reason}"
                 text += given and f"; the environment has {given}"
                 if "memory" in text or "shm" in text:
-                    text += f". {resource_limits.shared_memory_remedy(1)}"
+                    text += ". Make room in /dev/shm, or in System V shared memory (`ipcs -m`)."
                 raise ConfigError(text) from None
             finally:
                 end_listening()
             stop_catching_log()
             register_engine(engine)
-            if repairs_fifos:
-                set_fifos(engine, fifo_layout.new_fifos(earlier))
+            # Under Yama, UCX has just let every process trace this one. Ranks need only that the
+            # descendants of their launcher may.
+            prctl(PR_SET_PTRACER, getppid() if engine.shm.allows_single_copy else 0, 0, 0, 0)
 
     cdef int open(self) except -1:
         """Create the UCX context and worker, and install the message handlers."""
         cdef Engine* engine = self.engine
-        cdef ucp.ucp_config_t* config
+        cdef ucp.ucp_config_t* settings
         cdef ucp.ucp_params_t params
         cdef ucp.ucp_worker_params_t worker_params
         cdef ucp.ucp_worker_attr_t attributes
-        check(ucp.ucp_config_read(NULL, NULL, &config), "read its settings")
+        check(ucp.ucp_config_read(NULL, NULL, &settings), "read its settings")
         params.field_mask = ucp.UCP_PARAM_FIELD_FEATURES
         # Only with TAG does UCX insist on transports that can wake a sleeper.
         params.features = ucp.UCP_FEATURE_AM | ucp.UCP_FEATURE_TAG | ucp.UCP_FEATURE_WAKEUP
@@ -147,12 +154,14 @@ cdef class Worker:
         # With the headers' version instead, an older UCX would warn on every rank.
         major, minor = loader.OLDEST_VERSION
         cdef ucp.ucs_status_t status = ucp_init_version(
-            major, minor, &params, config, &engine.context)
-        ucp.ucp_config_release(config)
+            major, minor, &params, settings, &engine.context)
+        ucp.ucp_config_release(settings)
         check(status, "start")
         find_devices(engine)
 
-        worker_params.field_mask = ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE
+        worker_params.field_mask = (
+            ucp.UCP_WORKER_PARAM_FIELD_THREAD_MODE | ucp.UCP_WORKER_PARAM_FIELD_EVENT_FD)
+        worker_params.event_fd = engine.event_fd
         worker_params.thread_mode = ucp.UCS_THREAD_MODE_SERIALIZED
         check(ucp.ucp_worker_create(engine.context, &worker_params, &engine.worker),
               "create a worker")
@@ -163,10 +172,8 @@ cdef class Worker:
         engine.address_length = attributes.address_length
         # What fits one segment of every transport.
         engine.fragment = attributes.max_am_header - PASSWORD_BYTES
-        check(ucp.ucp_worker_get_efd(engine.worker, &engine.event_fd), "set up wake-ups")
         create_strided_datatype(engine)
         install_message_handlers(engine)
-        install_setup_handler(engine)
         install_rendezvous_handlers(engine)
         install_pipelines(engine)
         return install_control_handler(engine)
@@ -181,7 +188,6 @@ cdef class Worker:
             free(engine.peers[peer_index])
         forget_keys(engine)
         free(engine.peers)
-        free(engine.queues)
         free(engine.receives.buckets)
         free(engine.unexpected.buckets)
         free(engine.control_handlers.buckets)
@@ -218,8 +224,7 @@ cdef class Worker:
         cdef Engine* engine = self.engine
         cdef int first = engine.peer_count
         cdef Peer* peer
-        cdef bytes quiesce_names = hashlib.shake_128(job.encode()).digest(size * sizeof(uint64_t))
-        cdef const uint64_t* names = <const uint64_t*><const char*>quiesce_names
+        cdef int64_t credit = credit_among(max(size, self.job_size))
         lock(engine)
         cdef Peer** peers = <Peer**>realloc(engine.peers, (first + size) * sizeof(Peer*))
         if peers != NULL:
@@ -231,8 +236,7 @@ cdef class Worker:
             peer.engine = engine
             peer.peer_index = engine.peer_count
             peer.our_peer_index = our_peer_index
-            peer.credit = EAGER_CREDIT
-            memcpy(&peer.quiesce_name, &names[peer.peer_index - first], sizeof(uint64_t))
+            peer.credit = peer.full_credit = credit
             make_empty(&peer.rendezvous)
             peers[peer.peer_index] = peer
             engine.peer_count += 1
@@ -242,8 +246,7 @@ cdef class Worker:
         if first == 0:
             engine.own_peer = peers[our_peer_index]
             strcpy(engine.own_peer.transport, "self")
-            if engine.queues != NULL:  # it repairs its FIFOs, and so do its peers
-                start_quiesce_thread(engine, engine.own_peer.quiesce_name)
+            self.job_size = size
         self.identities += [(job, index) for index in range(size)]
 
     def introduce(self, int peer_index, int our_peer_index):
@@ -254,23 +257,61 @@ cdef class Worker:
         self.engine.peers[peer_index].our_peer_index = our_peer_index
         unlock(self.engine)
 
-    def use_rings(self, int local_peers):
-        """Offer a ring to each peer that connects through shared memory from now on.
+    def open_inboxes(self, peer_indices):
+        """Make a ring for each of these peers to write to, unless it has one. False on failure.
 
-        The more of those are expected, the smaller each ring is.
+        They must be processes that can share memory with this one.
         """
-        cdef RingPool* pool = &self.engine.ring_pool
-        pool.seed = int.from_bytes(os.urandom(8))
-        pool.per_segment = max(local_peers, 1)
-        pool.nbytes = LARGEST_RING
-        while pool.nbytes > SMALLEST_RING and pool.nbytes * local_peers > RING_BUDGET:
-            pool.nbytes //= 2
+        cdef Engine* engine = self.engine
+        cdef bytes random = os.urandom(24)
+        cdef bytes indices = struct.pack(f"{len(peer_indices)}i", *peer_indices)
+        cdef int* lacking = <int*>calloc(len(peer_indices) + 1, sizeof(int))
+        cdef int listed = len(peer_indices), count = 0, index
+        cdef Peer* peer
+        if lacking == NULL:
+            return False
+        lock(engine)
+        for index in range(0 if engine.leaving else listed):
+            peer = engine.peers[(<const int*><const char*>indices)[index]]
+            if peer.shm == NULL and not (peer.is_connected or peer.broken):
+                lacking[count] = peer.peer_index
+                count += 1
+        cdef bint opened = count == 0 or open_shm_endpoints(
+            engine, lacking, count, <const uint64_t*><const char*>random)
+        unlock_after_change(engine)
+        free(lacking)
+        return opened
 
-    def stop_fifo_repair(self):
-        """Turn FIFO repair off, because some peer can write to them but cannot be quiesced."""
+    def inbox_address(self, int peer_index):
+        """Return what to put before ``address`` for a peer with an inbox; otherwise nothing.
+
+        It serves all peers whose inboxes were opened together.
+        """
+        cdef InboxAddress address
         lock(self.engine)
-        self.engine.queue_count = 0
+        cdef ShmEndpoint* shm = <ShmEndpoint*>self.engine.peers[peer_index].shm
+        if shm != NULL:
+            address = shm.own_segment.address
         unlock(self.engine)
+        return b"" if shm == NULL else INBOXES_MARK + (<char*>&address)[:sizeof(address)]
+
+    def connect(self, int peer_index, bytes address):
+        """Connect to a peer that has this address, and return whether that is by a ring."""
+        cdef InboxAddress inboxes
+        memset(&inboxes, 0, sizeof(inboxes))
+        if address.startswith(INBOXES_MARK):
+            memcpy(&inboxes, <const char*>address + len(INBOXES_MARK), sizeof(inboxes))
+            address = address[len(INBOXES_MARK) + sizeof(inboxes):]
+        address = take_key(self.engine, address)
+        cdef const char* raw = address
+        cdef Peer* peer
+        with nogil:
+            lock(self.engine)
+            peer = self.engine.peers[peer_index]
+            if not self.engine.leaving:
+                connect(peer, raw, &inboxes)
+            unlock_after_change(self.engine)
+        return bool(peer.sends_by_ring)
 
     def record_oversubscription(self):
         """Record that, with the ranks of another job, the host is now oversubscribed."""
@@ -299,13 +340,7 @@ cdef class Worker:
             raise ConfigError(
                 f"cannot connect to rank {self.identities[peer.peer_index][1]}: this process has "
                 f"used up its {os.sysconf('SC_OPEN_MAX')} file descriptors; raise `ulimit -n`")
-        address = take_key(self.engine, address)
-        cdef const char* raw = address
-        with nogil:
-            lock(self.engine)
-            if not self.engine.leaving:
-                connect(peer, raw)
-            unlock_after_change(self.engine)
+        self.connect(peer.peer_index, address)
         return require_open(self)
 
     cdef int refuse_use(self) except -1:
@@ -324,12 +359,12 @@ cdef class Worker:
         for peer_index in range(self.engine.peer_count):
             peer = self.engine.peers[peer_index]
             name = (<char*>peer.transport).decode()
-            counts[f"endpoints.{name}"] += peer.endpoint != NULL
+            counts[f"endpoints.{name}"] += peer.is_connected
             counts[f"messages.{name}"] += peer.messages_sent
             counts[f"bytes.{name}"] += peer.bytes_sent
             counts["shm.rings"] += peer.sends_by_ring
-        counts["shm.bytes_read"] = self.engine.ring_pool.bytes_read
-        counts["shm.bytes_written"] = self.engine.ring_pool.bytes_written
+        counts["shm.bytes_read"] = self.engine.shm.bytes_read
+        counts["shm.bytes_written"] = self.engine.shm.bytes_written
         counts["cuda.direct_bytes"] = self.engine.device_bytes_sent
         driver = sys.modules.get("ucomm.core.cuda.driver")
         if driver is not None:
@@ -381,6 +416,19 @@ cdef class Worker:
         self.stop_progress_thread()
         with nogil:
             leave(self.engine)
+
+
+def can_share_memory():
+    """Whether the user's settings allow shared memory, and others could attach some of ours."""
+    cdef SegmentName name
+    if not allows_shared_memory(config.given("TLS")):
+        return False
+    cdef void* made = create_segment(&name, TRIAL_SEGMENT, allows(config.given("TLS"), "sysv"))
+    cdef void* attached = NULL if made == NULL else attach_segment(&name)
+    detach_segment(made, name.nbytes)
+    detach_segment(attached, name.nbytes)
+    withdraw_name(&name)
+    return attached != NULL
 
 
 cdef void find_devices(Engine* engine) noexcept:

@@ -2,7 +2,7 @@
 
 In each round the leaders gather a message from their members, exchange the lists, and broadcast
 them. One round is enough within a job. Different jobs need three: to learn each other's processes,
-to learn the UCX addresses and peer indices, and to know that all are ready for messages.
+to learn the addresses and peer indices, and to know that all are ready for messages.
 """
 
 import os
@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 from ucomm._util import env_vars
-from ucomm._util.host_id import host_identity, share_ipc_across_net_namespaces
+from ucomm._util.host_id import host_identity, memory_domain
 from ucomm._util.timeouts import deadline_after
 from ucomm._util.version import VERSION
 from ucomm.bootstrap.store.address import LOOPBACK, is_loopback, keep_alive
@@ -99,8 +99,6 @@ def connect_groups(team: Team, leader: int, exchange: LeaderExchange) -> MergedG
     everyone = ours + theirs if is_first else theirs + ours
     if len({each.job for each in everyone}) > 1:
         _require_routes(ours, theirs)
-        if share_ipc_across_net_namespaces(each.host for each in everyone):
-            team.worker.stop_fifo_repair()
         _connect_foreign(team, everyone, theirs, is_first, exchange_all)
     start = 0 if is_first else len(theirs)
     local = range(start, start + len(ours))
@@ -168,7 +166,20 @@ def _connect_foreign(
             indices = remote_procs.reserve_indices(
                 {each.job: each.job_size for each in everyone}, len(everyone)
             )
-            message = own = {"address": team.worker.address.hex(), "indices": indices}
+            domain = memory_domain(host_identity()) if job.has_rings else None
+            inboxes = remote_procs.open_inboxes(
+                [proc.identity for proc in foreign.values() if memory_domain(proc.host) == domain]
+            )
+            own: dict[str, object] = {
+                "address": team.worker.address.hex(),
+                "indices": indices,
+                "inboxes": {
+                    str(rank): inboxes[proc.identity].hex()
+                    for rank, proc in foreign.items()
+                    if proc.identity in inboxes
+                },
+            }
+            message = own
             if not accepts:
                 own["wanted"] = [
                     r for r, c in foreign.items() if c.identity not in remote_procs.watched
@@ -182,7 +193,8 @@ def _connect_foreign(
         ours, replies = exchange_all(message)
         for rank, proc in foreign.items():
             our_index = replies[rank]["indices"][job.identity[0]] + job.identity[1]
-            address = bytes.fromhex(replies[rank]["address"])
+            inbox = replies[rank]["inboxes"].get(str(team.rank), "")
+            address = bytes.fromhex(inbox + replies[rank]["address"])
             remote_procs.introduce(proc.identity, address, our_index)
         deadline = deadline_after(job.timeouts.failure)
         message = None

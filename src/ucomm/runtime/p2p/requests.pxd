@@ -71,7 +71,7 @@ cdef inline int address_message(
     args.key, args.posted, args.peer = NULL, NULL, NULL
     if rank >= 0:
         args.peer = team.remote_peers[rank]
-    if args.engine.leaving or (rank >= 0 and args.peer.endpoint == NULL):
+    if args.engine.leaving or (rank >= 0 and not args.peer.is_connected):
         connect_peer(team, args.peer)
     if kind != RECEIVE:
         prepare_to_send(args.peer, args.view.descriptor.nbytes)

@@ -63,15 +63,15 @@ def assert_worked(job, routes, warning=None):
     assert re.fullmatch(f"ucomm: .*{warning}.*\n" if warning else "", job.stderr), job.stderr
 
 
+NO_MEMFD = "ulimit -f 1000"
 SHORTAGES = {
-    "64 MB": (8, [dev_shm("64m")], IN_SHARED_MEMORY, None),
-    "64 MB and no System V": (8, [dev_shm("64m"), NO_SYSTEM_V], IN_SHARED_MEMORY, "/dev/shm"),
-    "tiny": (8, [dev_shm("64k")], IN_SHARED_MEMORY, None),
-    "full": (3, [dev_shm("16m"), FILL], IN_SHARED_MEMORY, None),
-    "few segments": (3, ["echo 5 > /proc/sys/kernel/shmmni"], IN_SHARED_MEMORY, "shmmni"),
-    "few pages": (3, ["echo 1000 > /proc/sys/kernel/shmall"], IN_SHARED_MEMORY, "shmall"),
-    "small segments": (3, ["echo 65536 > /proc/sys/kernel/shmmax"], IN_SHARED_MEMORY, "shmmax"),
-    "none": (3, [dev_shm("16m"), FILL, NO_SYSTEM_V], "tcp\n", "network stack.*--shm-size"),
+    "a tiny /dev/shm": (8, [dev_shm("64k")], IN_SHARED_MEMORY, None),
+    "a full one, and no System V": (8, [dev_shm("16m"), FILL, NO_SYSTEM_V], IN_SHARED_MEMORY, None),
+    "few segments": (3, ["echo 5 > /proc/sys/kernel/shmmni"], IN_SHARED_MEMORY, None),
+    "few pages": (3, ["echo 1000 > /proc/sys/kernel/shmall"], IN_SHARED_MEMORY, None),
+    "small segments": (3, ["echo 65536 > /proc/sys/kernel/shmmax"], IN_SHARED_MEMORY, None),
+    "no memfd": (3, [NO_MEMFD], IN_SHARED_MEMORY, None),
+    "none": (3, [NO_MEMFD, NO_SYSTEM_V], "tcp\n", "network stack.*shmmni.*ulimit -f"),
 }
 
 
@@ -84,9 +84,23 @@ def test_a_lack_of_shared_memory_is_worked_around(case):
 
 @overlapping
 def test_a_forced_transport_without_room_stops_at_start_up_with_the_remedy():
-    job = run_confined(2, [dev_shm("16m"), FILL], UCX_TLS="posix,self")
+    job = run_confined(2, [NO_MEMFD], UCX_TLS="posix,self")
     assert job.returncode == 1
-    assert re.search("ConfigError: .*UCX_TLS=posix.*--shm-size", job.stderr), job.stderr
+    assert re.search("ConfigError: .*UCX_TLS=posix.*ulimit -f", job.stderr), job.stderr
+
+
+@overlapping
+def test_memory_that_runs_out_while_the_job_forms_stops_it_with_the_remedy():
+    before = """
+        import resource
+        from ucomm import Comm  # which loads UCX
+        from ucomm.runtime import init
+        init.can_share_memory = lambda: True
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    """
+    job = run_confined(2, [NO_SYSTEM_V], before)
+    assert job.returncode == 1
+    assert re.search("ConfigError: rank . has no shared memory.*ulimit -f", job.stderr), job.stderr
 
 
 @pytest.mark.parametrize(
@@ -126,7 +140,7 @@ def test_any_number_of_communicators_leaves_shared_memory_for_messages(preparati
             print(*[name for name in kept[-1].counters() if name.startswith("allreduce.")])
     """
     job = run_confined(8, [dev_shm("64m"), preparation], code=code)
-    assert_worked(job, "allreduce.shm_sliced\n", "/dev/shm" * (preparation == NO_SYSTEM_V))
+    assert_worked(job, "allreduce.shm_sliced\n")
 
 
 @overlapping
@@ -142,7 +156,7 @@ def test_a_flood_of_large_sends_with_keys_needs_no_more_shared_memory():
             print(*[np.array_equal(comm.recv(0, f"{index:0>1000}"), x) for index in tried])
     """
     job = run_confined(2, [dev_shm("64m"), NO_SYSTEM_V], code=code)
-    assert_worked(job, "True True True True\n", "/dev/shm")
+    assert_worked(job, "True True True True\n")
 
 
 @pytest.mark.parametrize("when", ["deny()", "import ucomm; ucomm.world(); deny()"])

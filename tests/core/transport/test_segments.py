@@ -1,11 +1,11 @@
-"""Who can attach a job's System V segments, and which ranks must do without them."""
+"""Who can attach a job's segments, how many there are, and which ranks can share them."""
 
 import sys
 
 import pytest
 from support.networks import ISOLATED, require_namespaces
 
-from ucomm._util.host_id import share_ipc_across_pid_namespaces
+from ucomm._util.host_id import memory_domain
 
 MODES = """
     def modes():
@@ -40,19 +40,34 @@ def test_so_are_an_endpoints_with_a_ucx_that_was_loaded_before(python):
     assert python(MODES + code).succeed() == "shm 700\n"
 
 
-def test_a_ucx_whose_segments_cannot_be_made_private_makes_none(launch):
+def test_a_ucx_whose_segments_cannot_be_made_private_makes_none(python):
     code = """
     from ucomm.core.ucx import hooks
     hooks.make_private = lambda _: False
-    import ucomm
-    comm = ucomm.world()
-    comm.barrier()
-    print(*modes(), comm.counters()["barrier.shm"])
+    import asyncio, os, ucomm.aio as ucp
+    async def main():
+        with ucp.create_listener(id) as listener:
+            print((await ucp.create_endpoint(listener.ip, listener.port)).transport, *modes())
+    asyncio.run(main())
     """
-    assert launch(2, MODES + code).succeed() == "1\n" * 2
+    assert python(MODES + code, env={"UCX_TLS": "sm"}).succeed() == "shm\n"
 
 
-def test_just_the_hosts_that_differ_within_one_ipc_namespace_do_without():
+def test_a_rank_makes_one_segment_for_all_its_messages_and_ucx_none(launch):
+    code = """
+    import numpy as np, ucomm
+    comm = ucomm.world()
+    sends = [comm.isend(np.ones(10**5), other) for other in range(size)]
+    assert all(comm.recv(other).all() for other in range(size))
+    rows = [line.split() for line in open("/proc/sysvipc/shm")]
+    maps = open("/proc/self/maps").read()
+    print(sum(row[4] == str(os.getpid()) for row in rows), "ucx_shm" in maps)
+    meet()
+    """
+    assert launch(4, code).succeed() == "1 False\n" * 4
+
+
+def test_rings_need_one_kernel_and_the_same_ipc_and_network_namespaces():
     hosts = [
         "first ipc:[1] net:[1] pid:[1] ",
         "first ipc:[1] net:[2] pid:[2] ",
@@ -60,19 +75,26 @@ def test_just_the_hosts_that_differ_within_one_ipc_namespace_do_without():
         "first ipc:[2] net:[1] pid:[3] another",
         "second ipc:[1] net:[1] pid:[4] ",
         "a-name ",
+        "a-name and a label",
+        "first ipc:[1] net:[1] pid:[5] ",
     ]
-    assert share_ipc_across_pid_namespaces(hosts) == [0, 1]
+    domains = list(map(memory_domain, hosts))
+    assert list(map(domains.index, domains)) == [0, 1, 2, 2, 4, 5, 5, 0]
 
 
-@pytest.mark.parametrize("variables", [{}, {"UCX_TLS": "sm,tcp,self"}])
-def test_containers_that_share_ipc_use_tcp_between_them_and_memory_within(python, variables):
+@pytest.mark.parametrize(
+    ("variables", "routes"),
+    [({}, "endpoints.shm"), ({"UCX_TLS": "posix,tcp,self"}, "endpoints.shm endpoints.tcp")],
+    ids=["by System V", "by TCP, since a memfd is reached through its process"],
+)
+def test_containers_with_process_ids_of_their_own_talk(python, variables, routes):
     require_namespaces()
     rank = """
 import numpy as np, ucomm
 comm = ucomm.world()
 greetings = [comm.isend(comm.rank, other) for other in range(3)]
 assert [comm.recv(other) for other in range(3)] == [0, 1, 2]
-assert comm.allreduce(np.ones(10**5)).sum() == 3 * 10**5
+assert comm.allreduce(np.ones(10**6)).sum() == 3 * 10**6
 if comm.rank == 0:
     print(*sorted(name for name in comm.counters() if name.startswith("endpoints")))
 """
@@ -92,4 +114,4 @@ if comm.rank == 0:
     """
     job = {"UCOMM_STORE": "127.0.0.1:29400", "UCOMM_SIZE": "3", "UCOMM_TOKEN": "secret"}
     process = python(code, rank, before=ISOLATED, env=job | variables)
-    assert process.succeed() == "endpoints.shm endpoints.tcp\n"
+    assert process.succeed() == routes + "\n"
