@@ -321,6 +321,39 @@ def test_a_window_tries_both_routes_for_puts_and_for_gets(script):
     script(2, code).succeed()
 
 
+@pytest.mark.parametrize("transports", ["all", "^cma"])
+def test_an_array_that_is_detached_amid_large_accesses_is_left_alone(script, transports):
+    code = f"""
+        from ucomm import MPI
+        win, x = MPI.Win.Create_dynamic(comm=MPI.COMM_WORLD), np.ones({4 * LARGE}, "u1")
+        address = comm.bcast(MPI.Get_address(x))
+        for number in range(40):
+            if rank == 0:
+                x[:] = 1
+                win.Attach(x)
+            comm.barrier()
+            if rank == 0:
+                time.sleep(number * 5e-5)
+                win.Detach(x)
+                x[:] = 0
+            else:
+                win.Lock(0)
+                try:
+                    while True:
+                        x[:: 4096] = 1
+                        (win.Put if number % 2 else win.Get)(x, 0, address)
+                        win.Flush(0)
+                        assert x[:: 4096].all()
+                except MPI.Exception as error:
+                    assert error.Get_error_class() == MPI.ERR_RMA_RANGE, error
+                win.Unlock(0)
+            comm.barrier()
+            assert rank or not x.any()
+        win.Free()
+    """
+    script(2, code, UCX_TLS=transports).succeed()
+
+
 DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}
 
 

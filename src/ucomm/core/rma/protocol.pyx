@@ -1,26 +1,25 @@
 """The messages of a window: the origin's requests, and how the target carries them out."""
 
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strncmp
 
 from ucomm.core.datatype.layout cimport contiguous_run
 from ucomm.core.datatype.reduction cimport ITEMSIZES, MEAN, UINT8, op_suits
 from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
+from ucomm.core.rma.bulk cimport (
+    BULK_ASKED, BULK_BYTES, BULK_ENDED, BULK_MOVING, BULK_UNTRIED, LAST_BYTES, cancel_bulk,
+    receive_bulk, send_bulk)
 from ucomm.core.rma.state cimport (
-    ACCESS, ANSWER, COPY_ANSWER, EVICT, EXCLUSIVE, GRANTED, KEEP, LOCK, LOCK_STATE, MESSAGE_BYTES,
-    ORPHANED, REPLACE, SINGLE_COPY, SWAP_IF, UNCHOSEN, UNDECIDED, UNLOCK, Access, Iov, LockRequest,
-    Locks, Region, RmaHeader, RmaState, Target, Timing, combine, keep_advancing, origin_view,
-    queue_of, read_any)
+    ACCESS, ANSWER, BULK_ANSWER, BULK_REQUEST, EVICT, EXCLUSIVE, GRANTED, KEEP, LOCK, LOCK_STATE,
+    MESSAGE_BYTES, ORPHANED, REPLACE, SWAP_IF, UNDECIDED, UNLOCK, Access, Iov, LockRequest, Locks,
+    Region, RmaHeader, RmaState, Target, combine, keep_advancing, origin_view, queue_of, read_any)
 from ucomm.core.rma.ucx_rma cimport open_remote, release_rma, start_rma
 from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
-from ucomm.core.sys.system cimport now
-from ucomm.core.transport.dispatch cimport post_context_message, post_control, read_from_peer
+from ucomm.core.transport.dispatch cimport post_context_message, post_control
 from ucomm.core.transport.engine cimport (
     CANCELLED, DEVICE_FAILED, DISAGREED, DOES_NOT_FIT, DONE, NO_MEMORY, PEER_DEVICE_FAILED, PENDING,
     Peer, complete, is_pending, is_ready, signal_event)
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
-from ucomm.core.transport.route_costs cimport BY_RING, BY_SINGLE_COPY, choose_route, record_time
 from ucomm.core.transport.ucx_endpoint cimport can_register
 
 
@@ -115,17 +114,14 @@ cdef void evict(RmaState* rma, Locks* locks, int owner, int rank, int gone) noex
 #
 # Accesses to one target go out in order, in chunks, with a bounded amount unanswered. A large put
 # or get between two runs of host memory waits until all before it are answered. It then goes by
-# single copies within a host, if those are faster, or by UCX's RMA on an RDMA network. Callers hold
-# the engine's lock.
+# a rendezvous within a host, or by UCX's RMA on an RDMA network. Callers hold the engine's lock.
 
 cdef enum:
     MAX_IN_FLIGHT = 2097152
     BUFFERS_IN_FLIGHT = 16  # of a ring; what it has no space for would be copied once more
     REQUEST_COST = 512  # counted for each unanswered request, beside its data
     CONTROL_HEADER_BYTES = 64
-    RMA_BYTES = 65536  # the smallest access that goes by a single copy or UCX's RMA
-    COPY_BYTES = 4194304  # the most of one single copy, since the engine's lock is held meanwhile
-    LAST_BYTES = 64
+    RMA_BYTES = 65536  # the smallest access that goes by UCX's RMA
     MAX_RUNS = 256
     MIN_MESSAGE_BYTES = 4096  # so that no atomic item is split, however small the fragments are
 
@@ -207,10 +203,6 @@ cdef void take_answer(
     target.in_flight -= header.length + REQUEST_COST
     target.answered = header.serial
     signal_event(rma.engine)
-    cdef Timing* timing = target.timing
-    if timing != NULL and timing.serial == header.serial and (
-            header.offset + header.length == timing.nbytes):
-        record_time(&timing.costs[header.fetches != 0], timing.nbytes, timing.route, timing.started)
     if access == NULL or access.serial != header.serial:
         if header.outcome != DONE:
             target.failure = header.outcome
@@ -223,54 +215,56 @@ cdef void take_answer(
         finish(rma, access, DONE)
 
 
-cdef inline bint is_large_run(const Access* access) noexcept nogil:
-    """Whether much is left of an access, and it is a put or get between runs of host memory."""
-    return (access.args.nbytes - access.sent >= RMA_BYTES and access.args.layout == NULL
+cdef inline bint is_run_of(const Access* access, int64_t least) noexcept nogil:
+    """Whether an access is a put or get between runs of host memory, of at least so many bytes."""
+    return (access.args.nbytes >= least and access.args.layout == NULL
             and not access.args.atomic and is_plain_run(origin_view(&access.args)))
 
 
-cdef void route_access(Target* target, Access* access) noexcept nogil:
-    """Choose the route of a large put or get within a host, and start to time it."""
-    if target.timing == NULL:
-        target.timing = <Timing*>calloc(1, sizeof(Timing))
-    cdef Timing* timing = target.timing
-    access.route = BY_RING
-    if timing != NULL:
-        access.route = choose_route(&timing.costs[access.args.fetches != 0], access.args.nbytes)
-        timing.started, timing.serial = now(), access.serial
-        timing.nbytes, timing.route = access.args.nbytes, access.route
-
-
-cdef void request_single_copy(RmaState* rma, int rank, Access* access) noexcept nogil:
-    """Ask for the next chunk of an access to be copied.
-
-    The last bytes are left to a message, whose answer shows that the target's memory was exposed
-    until the copies had been made.
-    """
-    cdef RmaHeader header
-    memset(&header, 0, sizeof(header))
-    header.kind, header.serial, header.fetches = SINGLE_COPY, access.serial, access.args.fetches
+cdef void request_bulk(RmaState* rma, int rank, Access* access) noexcept nogil:
+    """Start the rendezvous of a put, or ask the target to start that of a get."""
+    cdef Target* target = &rma.targets[rank]
+    cdef RmaHeader* header = <RmaHeader*>rma.outgoing
+    cdef size_t length = 0
+    memset(header, 0, sizeof(RmaHeader))
+    header.kind, header.serial, header.fetches = BULK_REQUEST, access.serial, access.args.fetches
     header.dtype, header.fingerprint = access.args.dtype, access.args.fingerprint
-    header.low, header.high, header.offset = access.args.start, access.args.high, access.sent
-    header.length = min(access.args.nbytes - access.sent - LAST_BYTES, <int64_t>COPY_BYTES)
-    header.address = origin_view(&access.args).data + access.sent
-    rma.targets[rank].in_flight += REQUEST_COST
-    send_message(rma, rank, &header, sizeof(header))
+    header.low, header.high = access.args.start, access.args.high
+    header.length = access.args.nbytes - LAST_BYTES
+    if not header.fetches:
+        length = send_bulk(&target.own_bulk, target.peer, access.args.source.data, header.length,
+                           <char*>(header + 1))
+    access.bulk_state = BULK_ASKED if header.fetches else BULK_MOVING if length else BULK_ENDED
+    if access.bulk_state != BULK_ENDED:
+        send_message(rma, rank, header, sizeof(RmaHeader) + length)
 
 
-cdef void take_copy_answer(RmaState* rma, const RmaHeader* header) noexcept nogil:
+cdef void take_bulk_answer(
+        RmaState* rma, const RmaHeader* header, const char* rts, size_t length) noexcept nogil:
     cdef Target* target = &rma.targets[header.rank]
     cdef Access* access = NULL if is_empty(&target.unsent) else first_access(&target.unsent)
-    if access == NULL or access.serial != header.serial or not (
-            0 < header.length < access.args.nbytes - access.sent):
-        return
-    target.in_flight -= REQUEST_COST
-    signal_event(rma.engine)
-    if header.address != NULL and (not access.args.fetches or read_from_peer(
-            target.peer, access.args.result.data + access.sent, header.address, header.length)):
-        access.sent += header.length
-    else:
-        access.route = BY_RING
+    cdef bint is_wanted = (
+        access != NULL and access.serial == header.serial and access.bulk_state == BULK_ASKED)
+    cdef bint is_moving = length and receive_bulk(
+        &target.own_bulk, target.peer, access.args.result.data if is_wanted else NULL,
+        access.args.nbytes - LAST_BYTES if is_wanted else 0, rts, length)
+    if is_wanted:
+        access.bulk_state = BULK_MOVING if is_moving else BULK_ENDED
+        signal_event(rma.engine)
+
+
+cdef bint advance_bulk(RmaState* rma, int rank, Access* access) noexcept nogil:
+    """Take the next step of an access's rendezvous. False if that has to wait."""
+    cdef Target* target = &rma.targets[rank]
+    if access.bulk_state == BULK_UNTRIED and not target.in_flight:
+        request_bulk(rma, rank, access)
+        return True
+    if access.bulk_state != BULK_MOVING or is_pending(&target.own_bulk.transfer.operation):
+        return False
+    if target.own_bulk.transfer.operation.outcome == DONE:
+        access.sent = access.args.nbytes - LAST_BYTES
+    access.bulk_state = BULK_ENDED
+    return True
 
 
 cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
@@ -280,7 +274,7 @@ cdef inline bint has_native_rma(const Peer* peer) noexcept nogil:
 
 cdef bint suits_rma(RmaState* rma, Target* target, const Access* access) noexcept nogil:
     cdef const BufferView* view = origin_view(&access.args)
-    if (not is_large_run(access) or access.sent or target.packed_key == NULL
+    if (not is_run_of(access, RMA_BYTES) or access.sent or target.packed_key == NULL
             or not rma.has_rma or not has_native_rma(target.peer)
             or not can_register(view.data, access.args.nbytes)):
         return False
@@ -309,6 +303,7 @@ cdef bint advance_rma(RmaState* rma, Target* target, Access* access) noexcept no
 
 
 cdef void fail_accesses(RmaState* rma, Target* target, int64_t outcome) noexcept nogil:
+    cancel_bulk(target.own_bulk)
     if target.rdma != NULL:
         release_rma(target.rdma)
         target.rdma = NULL
@@ -334,13 +329,9 @@ cdef bint advance_target(RmaState* rma, int rank) noexcept nogil:
         if not (is_ready(rma.engine, &access.args.source)
                 and is_ready(rma.engine, &access.args.result)):
             break
-        if target.peer.sends_by_ring and is_large_run(access) and access.route != BY_RING:
-            if target.in_flight:
+        if access.bulk_state != BULK_ENDED:
+            if not advance_bulk(rma, rank, access):
                 break
-            if access.route == UNCHOSEN:
-                route_access(target, access)
-            if access.route == BY_SINGLE_COPY:
-                request_single_copy(rma, rank, access)
         elif target.rdma == NULL and not suits_rma(rma, target, access):
             send_chunk(rma, rank, access)
         elif target.in_flight or not advance_rma(rma, target, access):
@@ -370,7 +361,9 @@ cdef void submit(RmaState* rma, int rank, Access* access) noexcept nogil:
         complete(rma.engine, &access.operation, CANCELLED)
         return
     rma.serials += 1
-    access.serial, access.route = rma.serials, UNCHOSEN
+    access.serial = rma.serials
+    access.bulk_state = BULK_UNTRIED if (
+        target.peer.sends_by_ring and is_run_of(access, BULK_BYTES)) else BULK_ENDED
     insert_before(&target.unsent, &access.link)
     if target.busy.next == NULL:
         insert_before(&rma.busy_targets, &target.busy)
@@ -491,23 +484,25 @@ cdef int64_t apply_access(
     return DONE if move_runs(region, header, runs, operands, True) else PEER_DEVICE_FAILED
 
 
-cdef void serve_single_copy(RmaState* rma, const RmaHeader* header) noexcept nogil:
-    """Read a put's chunk from its origin, or say where a get's is.
-
-    An answer without an address has the origin use messages, which also report any error.
-    """
+cdef void serve_bulk(
+        RmaState* rma, const RmaHeader* header, const char* rts, size_t length) noexcept nogil:
+    """Receive most of a put, or offer most of a get. If it is invalid, its messages will say so."""
+    cdef Target* origin = &rma.targets[header.rank]
     cdef Region* region = region_for(rma, header)
-    cdef RmaHeader answer = header[0]
-    answer.kind, answer.address = COPY_ANSWER, NULL
+    cdef RmaHeader* answer = <RmaHeader*>rma.answer
+    cdef char* data = NULL
+    cancel_bulk(origin.served_bulk)
     if (region != NULL and is_plain_run(&region.view) and types_agree(region, header)
-            and 0 <= header.offset and 0 < header.length
-            and header.offset <= header.high - header.low - header.length):
-        answer.address = region.view.data + (header.low - region.address) + header.offset
+            and 0 < header.length <= header.high - header.low):
+        data = region.view.data + (header.low - region.address)
         region.written |= not header.fetches
-        if not (header.fetches or read_from_peer(
-                rma.targets[header.rank].peer, answer.address, header.address, header.length)):
-            answer.address = NULL
-    send_message(rma, header.rank, &answer, sizeof(answer))
+    if not header.fetches:
+        receive_bulk(&origin.served_bulk, origin.peer, data, header.length, rts, length)
+        return
+    answer[0] = header[0]
+    answer.kind = BULK_ANSWER
+    send_message(rma, header.rank, answer, sizeof(RmaHeader) + send_bulk(
+        &origin.served_bulk, origin.peer, data, header.length, <char*>(answer + 1)))
 
 
 cdef void serve_request(
@@ -517,8 +512,8 @@ cdef void serve_request(
     cdef Region* unread = NULL
     if header.kind == ACCESS:
         outcome = apply_access(rma, header, body, length, &unread)
-    elif header.kind == SINGLE_COPY:
-        serve_single_copy(rma, header)
+    elif header.kind == BULK_REQUEST:
+        serve_bulk(rma, header, body, length)
     elif header.kind == LOCK:
         request_lock(rma, rma.locks, rma.rank, header.rank, header.value, header.low)
     elif header.kind == UNLOCK:

@@ -14,8 +14,7 @@ from ucomm.core.datatype.view cimport BufferView, download_view, pack_view
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.rma.ucx_rma cimport RemoteMemory, Rma
 from ucomm.core.sys.list cimport ListNode, insert_before
-from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook
-from ucomm.core.transport.route_costs cimport RouteCosts
+from ucomm.core.transport.engine cimport Completion, Engine, Peer, ProgressHook, Transfer
 
 
 cdef enum:  # kinds of message
@@ -25,8 +24,8 @@ cdef enum:  # kinds of message
     EVICT  # a rank that the sender knows to have left or failed, from the lock queue
     ANSWER  # to an access or an unlock
     LOCK_STATE
-    SINGLE_COPY  # of a put's or get's chunk within a host: whoever is to get it reads it in place
-    COPY_ANSWER
+    BULK_REQUEST  # see ``bulk``. Data: a put's RTS
+    BULK_ANSWER  # to a get. Data: its RTS, unless the target declines
 
 cdef enum:  # ops, beside those of reductions
     REPLACE = 100
@@ -46,7 +45,6 @@ cdef enum:  # states of a lock request; otherwise it is the rank to wait for
 cdef enum:
     MESSAGE_BYTES = 131072  # at most
     MAX_ATOMIC_ITEM = 1024
-    UNCHOSEN = -1
 
 cdef struct RmaHeader:  # of a message. Its runs of bytes follow, and then its data.
     int32_t kind
@@ -63,7 +61,6 @@ cdef struct RmaHeader:  # of a message. Its runs of bytes follow, and then its d
     int64_t offset  # of this chunk in the access's data
     int64_t length
     int64_t value  # the size of an item, a lock's mode or state, or the rank to evict
-    char* address  # in a single copy: of the chunk, in the sender's memory
 
 cdef struct Iov:  # a run of bytes in the window
     int64_t start
@@ -103,7 +100,7 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     Completion operation
     ListNode link
     int kind
-    int route  # within a host, as in ``route_costs``; UNCHOSEN at first
+    int bulk_state  # see ``bulk``
     bint confirms  # it finishes only when the target has answered
     int64_t value
     int64_t serial
@@ -111,12 +108,9 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
     int64_t failure
     RmaArgs args
 
-cdef struct Timing:  # of the latest large put or get within a host
-    RouteCosts costs[2]  # of puts, and of gets
-    double started
-    int64_t serial
-    int64_t nbytes
-    int route
+cdef struct Bulk:  # one end of the rendezvous that moves most of a large put or get
+    Transfer transfer
+    BufferView view
 
 cdef struct Target:  # one rank of the window, as this origin sees it
     ListNode busy  # in `busy_targets` while anything is unsent or unanswered
@@ -143,7 +137,8 @@ cdef struct Target:  # one rank of the window, as this origin sees it
     const char* packed_key  # NULL where UCX's RMA does not apply
     RemoteMemory remote
     Rma* rdma
-    Timing* timing  # NULL until it is needed
+    Bulk* own_bulk  # of our accesses to it; NULL until that is needed
+    Bulk* served_bulk  # of its accesses to us
 
 cdef struct Region:  # exposed memory
     int64_t address  # as origins name it

@@ -9,11 +9,12 @@ from libc.string cimport memcpy
 from ucomm.core.buffers.buffer cimport Buffer, device_error, require_intact, type_fingerprint
 from ucomm.core.datatype.layout cimport pack, unpack
 from ucomm.core.datatype.view cimport BufferView, copy_data, describe_bytes, unpack_view
+from ucomm.core.rma.bulk cimport cancel_bulk, cancel_bulk_within
 from ucomm.core.rma.protocol cimport (
-    advance_targets, cancel_accesses, compare_regions, serve_request, take_answer, take_copy_answer,
+    advance_targets, cancel_accesses, compare_regions, serve_request, take_answer, take_bulk_answer,
     tdelete, tdestroy, tsearch)
 from ucomm.core.rma.state cimport (
-    ANSWER, COPY_ANSWER, KEEP, LOCK_STATE, MESSAGE_BYTES, ORPHANED, SWAP_IF, Locks, RmaArgs,
+    ANSWER, BULK_ANSWER, KEEP, LOCK_STATE, MESSAGE_BYTES, ORPHANED, SWAP_IF, Locks, RmaArgs,
     RmaHeader, RmaState, Target, combine, keep_advancing, locks_bytes, read_any)
 from ucomm.core.rma.ucx_rma cimport close_remote
 from ucomm.core.sys cimport always_inline  # no-cython-lint
@@ -73,8 +74,8 @@ cdef void on_message(void* owner, Peer* sender, const char* data, size_t length)
         return
     elif header.kind == ANSWER:
         take_answer(rma, &header, data, length)
-    elif header.kind == COPY_ANSWER:
-        take_copy_answer(rma, &header)
+    elif header.kind == BULK_ANSWER:
+        take_bulk_answer(rma, &header, data, length)
     elif header.rank == rma.rank or (sender.is_connected and is_empty(&rma.backlog)):
         serve_request(rma, &header, data, length)
     else:
@@ -156,7 +157,8 @@ cdef class WinMemory:
     def __dealloc__(self):
         forget_regions(&self.rma)
         for rank in range(0 if self.rma.targets == NULL else self.rma.size):
-            free(self.rma.targets[rank].timing)
+            free(self.rma.targets[rank].own_bulk)
+            free(self.rma.targets[rank].served_bulk)
         free(self.rma.targets)
         free(self.rma.locks)
         free(self.rma.outgoing)
@@ -197,9 +199,12 @@ cdef class WinMemory:
 
     cdef int detach_at(self, int64_t address) except -1:
         cdef Attachment attachment = self.attachments.pop(address)
+        cdef int rank
         lock(self.rma.engine)
         tdelete(&attachment.region, &self.rma.regions, compare_regions)
-        unlock(self.rma.engine)
+        for rank in range(self.rma.size):
+            cancel_bulk_within(self.rma.targets[rank].served_bulk, &attachment.region.view)
+        unlock_after_change(self.rma.engine)
         if attachment.tensor is not None:
             self.count_writes()
             self.tensors.remove(attachment)
@@ -235,6 +240,7 @@ cdef class WinMemory:
         if rma.hook.link.next != NULL:
             detach(&rma.hook.link)
         for rank in range(rma.size):
+            cancel_bulk(rma.targets[rank].served_bulk)
             close_remote(&rma.targets[rank].remote.mapping)
         unlock_after_change(rma.engine)
         while self.kept:

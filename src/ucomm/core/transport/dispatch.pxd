@@ -17,9 +17,8 @@ cdef void post_context_message(
     int64_t offset, int64_t length) noexcept nogil
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil
 cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcept nogil
-cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil
 cdef bint withdraw_sends(Peer* peer) noexcept nogil
-cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil
+cdef void abandon_rendezvous(Transfer* transfer, int64_t outcome) noexcept nogil
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil
 cdef bint has_rendezvous(const Peer* peer) noexcept nogil
 cdef void disconnect(Peer* peer) noexcept nogil

@@ -22,7 +22,7 @@ from ucomm.core.transport.shm_endpoint cimport (
     post_bytes, post_to_ring, read_inbox, stop_polling_idle, write_message)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
-    is_shm_handle, post_rts, read_memory, release_by_shm, withdraw_buffers)
+    is_shm_handle, post_rts, release_by_shm, withdraw_buffers)
 from ucomm.core.transport.ucx_endpoint cimport (
     abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, open_endpoint,
     post_by_ucx, release_by_ucx, start_catching_log, stop_catching_log)
@@ -136,11 +136,6 @@ cdef void release_rendezvous(Peer* peer, void* rendezvous, bint refuses) noexcep
         release_by_ucx(peer, rendezvous, refuses)
 
 
-cdef bint read_from_peer(Peer* peer, char* target, char* source, int64_t nbytes) noexcept nogil:
-    """Copy bytes straight out of the memory of a peer on this host. False if that cannot be."""
-    return peer.shm != NULL and read_memory(<ShmEndpoint*>peer.shm, target, source, nbytes)
-
-
 cdef bint withdraw_sends(Peer* peer) noexcept nogil:
     """Prepare for the buffers of pending sends to change. False if that must wait.
 
@@ -152,11 +147,11 @@ cdef bint withdraw_sends(Peer* peer) noexcept nogil:
     return (<ShmEndpoint*>peer.shm).borrowed == 0
 
 
-cdef void abandon_rendezvous(Transfer* chunk, int64_t outcome) noexcept nogil:
-    """End the rendezvous of a pipeline's chunk, which a CUDA failure may have stalled."""
-    cdef ShmEndpoint* shm = <ShmEndpoint*>chunk.peer.shm
-    if shm == NULL or not abandon_shm_rendezvous(shm, chunk, outcome):
-        abandon_ucx_request(chunk, outcome)
+cdef void abandon_rendezvous(Transfer* transfer, int64_t outcome) noexcept nogil:
+    """End a rendezvous at once: of a chunk that a CUDA failure has stalled, or of a window."""
+    cdef ShmEndpoint* shm = <ShmEndpoint*>transfer.peer.shm
+    if shm == NULL or not abandon_shm_rendezvous(shm, transfer, outcome):
+        abandon_ucx_request(transfer, outcome)
 
 
 cdef int64_t bytes_being_fetched(const Peer* peer) noexcept nogil:

@@ -5,10 +5,12 @@ from ucomm.core.transport.shm_endpoint cimport ShmEndpoint
 
 
 cdef int install_rendezvous_handlers(Engine* engine) except -1
+cdef const char* offer_data(ShmEndpoint* shm, Transfer* transfer, size_t* length) noexcept nogil
 cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
                    Transfer* transfer) noexcept nogil
 cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil
-cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil
+cdef void* read_rts(Peer* peer, const void* rts, size_t length) noexcept nogil
+cdef int64_t bytes_offered(void* handle) noexcept nogil
 cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
 cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil
 cdef bint abandon_shm_rendezvous(

@@ -1,6 +1,7 @@
 """The rendezvous protocol between two ranks that have rings.
 
-The envelope travels in a ready-to-send (RTS). Once a receive has matched, the receiver chooses:
+The envelope travels in a ready-to-send (RTS); a window carries the RTS in a message of its own.
+Once a receive has matched, the receiver chooses:
 
 | Route | How |
 |---|---|
@@ -45,7 +46,7 @@ cdef enum:
 cdef enum:  # the kinds of `Step`
     CLEAR_TO_SEND
     RECEIVED
-    REFUSED  # the receiver is leaving, so the send fails
+    REFUSED  # the other end is leaving or has given up, so the transfer fails
     DATA
 
 cdef struct ReadyToSend:  # the data of a `RENDEZVOUS_RTS` message, up to its last run
@@ -113,14 +114,13 @@ cdef void finish(Peer* peer, Rendezvous* rendezvous, int64_t failure) noexcept n
 
 # Sending
 
-cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
-                   Transfer* transfer) noexcept nogil:
-    """Send an envelope whose data stays in the transfer's buffer until it is matched."""
+cdef const char* offer_data(ShmEndpoint* shm, Transfer* transfer, size_t* length) noexcept nogil:
+    """Start a send, and return the RTS that the peer needs for it. NULL fails the transfer."""
     cdef Rendezvous* send = <Rendezvous*>calloc(1, sizeof(Rendezvous))
     if send == NULL:
         mark_broken(shm.peer, NO_MEMORY)
         transfer.failure = shm.peer.departure
-        return
+        return NULL
     cdef ReadyToSend* rts = &send.rts
     cdef const Engine* engine = shm.peer.engine
     send.is_send = True
@@ -130,8 +130,17 @@ cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
     elif engine.shm.allows_single_copy and rts.nbytes >= least_copied(engine.oversubscribed):
         list_runs(&rts.source, transfer.view)
     begin(shm, send, transfer)
-    post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts,
-               <char*>&rts.source.items[rts.source.count] - <char*>rts)
+    length[0] = <char*>&rts.source.items[rts.source.count] - <char*>rts
+    return <const char*>rts
+
+
+cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
+                   Transfer* transfer) noexcept nogil:
+    """Send an envelope whose data stays in the transfer's buffer until it is matched."""
+    cdef size_t length = 0
+    cdef const char* rts = offer_data(shm, transfer, &length)
+    if rts != NULL:
+        post_bytes(shm.peer, RENDEZVOUS_RTS, header, header_length, rts, length)
 
 
 cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil:
@@ -188,30 +197,38 @@ cdef bint help_receiver(ShmEndpoint* shm) noexcept nogil:
 
 # Receiving
 
+cdef void* read_rts(Peer* peer, const void* rts, size_t length) noexcept nogil:
+    """Return the handle by which to fetch or release what an RTS offers. NULL fails the peer."""
+    cdef size_t head = sizeof(ReadyToSend) - sizeof(Runs) + sizeof(int64_t)
+    if peer.shm == NULL or not head <= length < sizeof(ReadyToSend):
+        reject(peer)
+        return NULL
+    cdef Rendezvous* receive = <Rendezvous*>calloc(1, sizeof(Rendezvous))
+    if receive == NULL:
+        mark_broken(peer, NO_MEMORY)
+        return NULL
+    memcpy(&receive.rts, rts, length)
+    receive.rts.source.count = (length - head) // sizeof(iovec)
+    receive.theirs = receive.rts.send
+    return handle_of(receive)
+
+
+cdef int64_t bytes_offered(void* handle) noexcept nogil:
+    return receive_of(handle).rts.nbytes
+
+
 cdef ucp.ucs_status_t on_rts(
         void* argument, const void* header, size_t header_length, void* data, size_t length,
         const ucp.ucp_am_recv_param_t* _param) noexcept nogil:
     """Pass an RTS's envelope on, as UCX would one of its own rendezvous."""
     cdef Engine* engine = <Engine*>argument
     cdef Peer* peer = sender_of(engine, header, header_length)
-    cdef size_t head = sizeof(ReadyToSend) - sizeof(Runs) + sizeof(int64_t)
+    cdef void* handle = NULL if peer == NULL else read_rts(peer, data, length)
     cdef ucp.ucp_am_recv_param_t param
-    if peer == NULL:
-        return ucp.UCS_OK
-    if peer.shm == NULL or not head <= length < sizeof(ReadyToSend):
-        reject(peer)
-        return ucp.UCS_OK
-    cdef Rendezvous* receive = <Rendezvous*>calloc(1, sizeof(Rendezvous))
-    if receive == NULL:
-        mark_broken(peer, NO_MEMORY)
-        return ucp.UCS_OK
-    memcpy(&receive.rts, data, length)
-    receive.rts.source.count = (length - head) // sizeof(iovec)
-    receive.theirs = receive.rts.send
     param.recv_attr = ucp.UCP_AM_RECV_ATTR_FLAG_RNDV
-    if engine.handlers[<int>ENVELOPE].call(engine, header, header_length, handle_of(receive),
-                                           receive.rts.nbytes, &param) == ucp.UCS_OK:
-        release_by_shm(peer, handle_of(receive), False)
+    if handle != NULL and engine.handlers[<int>ENVELOPE].call(
+            engine, header, header_length, handle, bytes_offered(handle), &param) == ucp.UCS_OK:
+        release_by_shm(peer, handle, False)
     return ucp.UCS_OK
 
 
@@ -227,20 +244,6 @@ cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil:
     """End a rendezvous unread. Its send fails if we refuse it, and otherwise succeeds."""
     send_step(peer, REFUSED if refuses else RECEIVED, receive_of(handle))
     free(receive_of(handle))
-
-
-cdef bint read_piece(ShmEndpoint* shm, const Runs* target, const Runs* source, int64_t offset,
-                     int64_t nbytes) noexcept nogil:
-    cdef bint worked = read_range(&shm.process, target, source, offset, nbytes)
-    shm.peer.engine.shm.bytes_read += worked * nbytes
-    return worked
-
-
-cdef bint read_memory(ShmEndpoint* shm, char* target, char* source, int64_t nbytes) noexcept nogil:
-    cdef Runs ours, theirs
-    ours.count = theirs.count = 1
-    ours.items[0], theirs.items[0] = iovec(target, nbytes), iovec(source, nbytes)
-    return shm.process.is_readable and read_piece(shm, &ours, &theirs, 0, nbytes)
 
 
 cdef bint is_withdrawn(const ShmEndpoint* shm, const Rendezvous* receive) noexcept nogil:
@@ -316,8 +319,10 @@ cdef bint advance_copy(ShmEndpoint* shm) noexcept nogil:
     cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t length = claim(copy, 0)
     receive.moved += length
-    if length and not read_piece(shm, &copy.target, &receive.rts.source,
-                                 receive.moved - length, length):
+    if length == 0 or read_range(
+            &shm.process, &copy.target, &receive.rts.source, receive.moved - length, length):
+        shm.peer.engine.shm.bytes_read += length
+    else:
         receive.has_failed = True
         claim_the_rest(receive, copy)
     if sender_is_writing(receive, copy):
@@ -362,12 +367,14 @@ cdef ucp.ucs_status_t on_step(
         return ucp.UCS_OK
     memcpy(&step, header, sizeof(step))
     cdef Rendezvous* rendezvous = <Rendezvous*>step.theirs
+    if step.kind == CLEAR_TO_SEND:
+        rendezvous.theirs = step.ours
     if rendezvous.transfer == NULL:
-        pass
+        if step.kind == CLEAR_TO_SEND:
+            send_step(peer, REFUSED, rendezvous)
     elif step.kind == DATA:
         on_data(<ShmEndpoint*>peer.shm, rendezvous, <const char*>data, length)
     elif step.kind == CLEAR_TO_SEND:
-        rendezvous.theirs = step.ours
         on_clear_to_send(<ShmEndpoint*>peer.shm, rendezvous)
     else:
         finish(peer, rendezvous, PEER_LEFT if step.kind == REFUSED else PENDING)
@@ -391,18 +398,48 @@ cdef bint advance_rendezvous(ShmEndpoint* shm) noexcept nogil:
     return moved
 
 
+cdef Rendezvous* find_in(ListNode* head, const Transfer* transfer) noexcept nogil:
+    cdef ListNode* link = head.next
+    while link != head and (<Rendezvous*>link).transfer != transfer:
+        link = link.next
+    return NULL if link == head else <Rendezvous*>link
+
+
+cdef void stop_copy(ShmEndpoint* shm) noexcept nogil:
+    """Stop the first single copy, and wait until the sender writes no more."""
+    cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
+    cdef SharedCopy* copy = &shm.rings.inbox.control.copy
+    claim_the_rest(receive, copy)
+    # Nothing can take back a live sender's claim. It is a debugger's stop that makes this long.
+    while sender_is_writing(receive, copy) and not has_ended(&shm.process, 1000000):
+        pass
+
+
 cdef bint abandon_shm_rendezvous(
         ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil:
-    """End a chunk's rendezvous if it waits for the peer, and return whether that was so."""
-    cdef ListNode* link = shm.waiting.next
-    while link != &shm.waiting and (<Rendezvous*>link).transfer != transfer:
-        link = link.next
-    if link == &shm.waiting:
+    """End a transfer's rendezvous at once, and return whether it had one here.
+
+    The other end then fails too, unless it has all the data.
+    """
+    cdef Rendezvous* rendezvous = find_in(&shm.copying, transfer)
+    cdef bint was_copied = rendezvous != NULL and shm.copying.next == &rendezvous.link
+    if was_copied:
+        stop_copy(shm)
+    shm.peer.engine.shm.copies -= rendezvous != NULL
+    if rendezvous == NULL:
+        rendezvous = find_in(&shm.streaming, transfer)
+    if rendezvous != NULL:  # the other end waits for us
+        send_step(shm.peer, REFUSED, rendezvous)
+    else:
+        rendezvous = find_in(&shm.waiting, transfer)
+    if rendezvous == NULL:
         return False
-    if (<Rendezvous*>link).is_send:
+    if rendezvous.is_send:
         withdraw_buffers(shm)
-    account_for(shm.peer, <Rendezvous*>link, outcome)
-    insert_before(&shm.abandoned, link)  # the peer may still name it
+    account_for(shm.peer, rendezvous, outcome)
+    insert_before(&shm.abandoned, &rendezvous.link)  # the peer may still name it
+    if was_copied and not is_empty(&shm.copying):
+        start_copy(shm)
     return True
 
 
@@ -414,18 +451,12 @@ cdef void fail_all(Peer* peer, ListNode* head) noexcept nogil:
 cdef void fail_rendezvous(ShmEndpoint* shm) noexcept nogil:
     """End all rendezvous of an endpoint that is closing, once the peer can no longer use them."""
     cdef Peer* peer = shm.peer
-    cdef SharedCopy* copy
     cdef ListNode* link
     store_release(<int64_t*>&shm.cookie, 0)  # its reads of our buffers fail from now on
     if peer.waiting_sends and peer.sends_by_ring:
         withdraw_buffers(shm)  # and so do those of our device's
     if not is_empty(&shm.copying):
-        copy = &shm.rings.inbox.control.copy
-        claim_the_rest(<Rendezvous*>shm.copying.next, copy)
-        # Nothing can take back a live sender's claim. It is a debugger's stop that makes this long.
-        while sender_is_writing(<Rendezvous*>shm.copying.next, copy) and not has_ended(
-                &shm.process, 1000000):
-            pass
+        stop_copy(shm)
     while not is_empty(&shm.copying):
         peer.engine.shm.copies -= 1
         move_to(&shm.waiting, <Rendezvous*>shm.copying.next)

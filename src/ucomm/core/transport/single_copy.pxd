@@ -26,6 +26,7 @@ cdef extern from "<sys/uio.h>" nogil:
 cdef enum:
     MAX_RUNS = 12
     RUN_SLOTS = 13  # one more for the cookie
+    SHORTEST_PIECE = 131072  # of a copy that both ends make, but for its last
     SENDER_MAY_HELP = 1  # in the lowest bit of `SharedCopy.unclaimed`
 
 cdef struct Runs:  # a buffer as a list of contiguous runs of bytes
@@ -135,13 +136,18 @@ cdef inline bint has_ended(const RemoteProcess* process, long nanoseconds) noexc
 
 
 cdef inline int64_t claim(SharedCopy* copy, int64_t required_flags) noexcept nogil:
-    """Claim a piece, and return its length; 0 if none is left."""
+    """Claim a piece, and return its length; 0 if none is left.
+
+    While the sender helps, the pieces shrink towards the end, so that both finish together.
+    """
     cdef int64_t word, length
     while True:
         word = load_acquire(&copy.unclaimed)
         if word >> 1 == 0 or word & required_flags != required_flags:
             return 0
         length = min(word >> 1, load_acquire(&copy.piece))
+        if word & SENDER_MAY_HELP and (required_flags or load_acquire(&copy.written)):
+            length = min(length, max((word >> 1) // 3, <int64_t>SHORTEST_PIECE))
         if compare_and_swap(&copy.unclaimed, word, word - 2 * length):
             return length
 
