@@ -2,8 +2,19 @@
 
 import numpy as np
 import pytest
-from support.devices import LARGE, LIBRARIES, SMALL, get, on_device_ranks, pointer_of, put
-from support.ranks import front
+from support.devices import (
+    LARGE,
+    LIBRARIES,
+    SMALL,
+    Hold,
+    get,
+    on_device_ranks,
+    pointer_of,
+    put,
+    queue_copy,
+    side_stream,
+)
+from support.ranks import eventually, front
 
 pytestmark = pytest.mark.gpu
 
@@ -79,6 +90,44 @@ def test_a_persistent_request_waits_for_the_work_queued_before_each_start(native
         request.Start()
         request.Wait()
         assert np.array_equal(get(y), 2 * numbers(LARGE, turn))
+
+
+@on_device_ranks(count=[SMALL, LARGE])
+def test_each_partition_waits_for_the_work_queued_before_its_pready(native, count):
+    MPI, comm = front(native)
+    for peer in 1 - comm.rank, comm.rank:
+        x, y = put(np.zeros(count, "f"), "cupy"), put(np.zeros(count, "f"), "cupy")
+        send, receive = requests = comm.Psend_init(x, 4, peer), comm.Precv_init(y, 2, peer)
+        for turn in range(3):
+            final, half = put(numbers(count, turn + comm.rank), "cupy"), count // 2
+            MPI.Prequest.Startall(requests)
+            queue_copy(x[half:], final[half:], 0)
+            send.Pready_list([3, 2])
+            if turn:  # so that the copy cannot hold up what a first call loads
+                eventually(lambda receive=receive: receive.Parrived(1))
+                comm.Barrier()
+            with side_stream("cupy") as stream, Hold(stream) as hold:
+                queue_copy(x[:half], final[:half], stream)
+                send.Pready_range(0, 1)
+                assert not (turn and (send.Test() or hold.is_over))
+            MPI.Request.Waitall(requests)
+            assert np.array_equal(get(y), numbers(count, turn + peer))
+
+
+@on_device_ranks(places=["cupy cupy", "host cupy", "torch host"])
+def test_partitions_with_datatypes_and_on_either_side(native, places):
+    MPI, comm = front(native)
+    irregular = MPI.FLOAT.Create_indexed([1, 2], [3, 0]).Commit()
+    x, y = map(put, [numbers(12, comm.rank), np.zeros(16, "f")], places.split())
+    other = 1 - comm.rank
+    requests = [comm.Psend_init(x, 6, other), comm.Precv_init([y, 1, irregular], 4, other)]
+    for _ in range(2):
+        MPI.Prequest.Startall(requests)
+        requests[0].Pready_range(0, 2)
+        eventually(lambda: requests[1].Parrived(1))
+        requests[0].Pready_range(3, 5)
+        MPI.Request.Waitall(requests)
+        assert np.array_equal(get(y).reshape(4, 4)[:, [3, 0, 1]].ravel(), numbers(12, other))
 
 
 @on_device_ranks(paths=["direct"], place=["cupy", "torch"])

@@ -74,6 +74,8 @@ again = comm.Allreduce_init(x[:6], y[:6])
 for _ in range(3):
     again.Start()
     again.Wait()
+parts = [comm.Psend_init([x, 3, MPI.DOUBLE], 2, other), comm.Precv_init(y[:6], 1, other)]
+MPI.Prequest.Startall(parts), parts[0].Pready_range(0, 1), MPI.Request.Waitall(parts)
 window = MPI.Win.Allocate(80, comm=comm)
 window.Fence(), window.Put(x[:2], other), window.Fence(), window.Free()
 be_late(1, waiting=0)
@@ -84,6 +86,7 @@ assert x[0] == 2
     sizes = {name: row[2] for name, row in calls(report).items()}
     expected = {"Bcast": "160 B", "Alltoallv": "96 B", "Isend": "80 B", "Irecv": "80 B"}
     expected |= {"Message.Recv": "64 B", "Win.Put": "32 B", "Allreduce": "128 B"}
+    expected |= {"Psend_init": "96 B", "Precv_init": "96 B"}
     assert {name: sizes[name] for name in expected} == expected
     assert re.search(r"^Allreduce_init +shm_direct +\d +288 B ", report, re.MULTILINE)
     assert calls(report)["Wait (Allreduce_init)"][1] == "6"

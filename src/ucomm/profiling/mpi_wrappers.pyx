@@ -105,6 +105,8 @@ cdef class ProfiledMpiCall(ProfiledCall):
         if not isinstance(spec, (list, tuple)):
             return size_of(spec)
         try:
+            if self.name in ("Psend_init", "Precv_init"):
+                return equal_blocks_bytes(spec, args[2] if len(args) > 2 else kwargs["partitions"])
             return described_bytes(spec, self.name.lower().removesuffix("_init"), args[0], is_input)
         except Exception:  # the call will refuse it, or ignores it on this rank
             return 0
@@ -131,5 +133,10 @@ cdef int64_t described_bytes(spec, str call, comm, bint is_input) except -1:
             for block in blocks_of(&message)[:blocks]:
                 total += block.count * (<TypeMap>block.typemap).size
             return total
+    return equal_blocks_bytes(spec, blocks)
+
+
+cdef int64_t equal_blocks_bytes(spec, int blocks) except -1:
+    cdef MessageSpec message
     _owner = parse_message(&message, spec, False, blocks)
     return blocks * message.count * (<TypeMap>message.typemap).size

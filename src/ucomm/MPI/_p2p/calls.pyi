@@ -1,6 +1,7 @@
 from typing import Any, Literal, Self
 
 from ucomm.MPI._base.handles import Handle
+from ucomm.MPI._base.info import Info
 from ucomm.MPI._p2p.requests import Prequest, Request
 from ucomm.MPI._p2p.status import Status
 
@@ -54,10 +55,10 @@ class Messaging(Handle):
     def Rsend_init(self, buf: Any, dest: int, tag: int = 0) -> Prequest: ...
     def Recv_init(self, buf: Any, source: int = ..., tag: int = ...) -> Prequest: ...
     def Psend_init(
-        self, buf: Any, partitions: Any, dest: Any, tag: Any = 0, info: Any = None
+        self, buf: Any, partitions: int, dest: int, tag: int = 0, info: Info = ...
     ) -> Prequest: ...
     def Precv_init(
-        self, buf: Any, partitions: Any, source: Any = ..., tag: Any = ..., info: Any = None
+        self, buf: Any, partitions: int, source: int = ..., tag: int = ..., info: Info = ...
     ) -> Prequest: ...
     def Probe(
         self, source: int = ..., tag: int = ..., status: Status | None = None

@@ -30,7 +30,7 @@ import warnings
 
 from ucomm.errors import Error
 from ucomm.MPI._base.errhandlers import report
-from ucomm.MPI._base.errors import not_implemented
+from ucomm.MPI._base.info import INFO_NULL
 from ucomm.MPI._base.world import self_state
 
 cdef enum:  # the flags of a call
@@ -228,6 +228,12 @@ cdef object init_persistent(
     return persistent(operation, comm)
 
 
+cdef object init_partitioned(Handle comm, bint is_receive, buf, partitions, rank, tag, info):
+    from ucomm.MPI._p2p import partitioned  # which few programs need
+
+    return partitioned.init_request(comm, is_receive, buf, partitions, rank, tag, info)
+
+
 cdef class Messaging(Handle):
     """The point-to-point calls of a communicator."""
 
@@ -315,13 +321,20 @@ cdef class Messaging(Handle):
         """Return a persistent request for ``Recv``."""
         return init_persistent(self, "Recv_init", buf, source, tag, STANDARD, True)
 
-    def Psend_init(self, buf, partitions, dest, tag=0, info=None):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Psend_init", "partitioned communication")
+    def Psend_init(self, buf, int partitions, int dest, int tag=0, info=INFO_NULL):
+        """Return a persistent request that sends a buffer in equal parts, as ``Pready`` says.
 
-    def Precv_init(self, buf, partitions, source=ANY_SOURCE, tag=ANY_TAG, info=None):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Precv_init", "partitioned communication")
+        A count in ``buf`` is that of one partition. Only ``Precv_init`` can match it.
+        """
+        return init_partitioned(self, False, buf, partitions, dest, tag, info)
+
+    def Precv_init(self, buf, int partitions, int source=ANY_SOURCE, int tag=ANY_TAG,
+                   info=INFO_NULL):
+        """Return the persistent request that matches the next ``Psend_init``, for good.
+
+        It takes the same number of bytes, in any number of partitions; see ``Parrived``.
+        """
+        return init_partitioned(self, True, buf, partitions, source, tag, info)
 
     def Probe(self, int source=ANY_SOURCE, int tag=ANY_TAG, Status status=None):
         """Wait until ``Recv`` would find a message, and describe it in ``status``."""

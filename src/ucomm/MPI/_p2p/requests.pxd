@@ -72,6 +72,18 @@ cdef class PersistentOp:
     cdef Native active  # None between uses
 
     cdef Native begin(self)
+    # What only a partitioned one provides
+    cdef int mark_ready(self, str call, int low, int high) except -1
+    cdef int mark_listed(self, list partitions) except -1
+    cdef bint has_arrived(self, int partition) except -1
+
+    cdef int refuse(self, str call, str wanted) except -1
+
+
+cdef class PartitionedRequest(Native):
+    cdef CommState state
+    cdef int source, tag  # for the status
+    cdef int64_t count
 
 
 cdef Request pending(Native native, Handle comm)

@@ -27,11 +27,13 @@ from ucomm.runtime.p2p.requests cimport (
     RecvRequest, SendRecvRequest, SendRequest, new_send_request, post_requests,
     release_request_task)
 
+from operator import index as as_index
+
 from ucomm.core.worker.wait_any import await_any
 from ucomm.errors import Error
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.errhandlers import report
-from ucomm.MPI._base.errors import failure, not_implemented, revoked_error
+from ucomm.MPI._base.errors import failure, revoked_error
 from ucomm.runtime.ulfm import is_revoked
 
 
@@ -177,6 +179,10 @@ cdef RecvRequest new_receive(CommState state, const MessageArgs* args, str call)
     return request
 
 
+cdef class PartitionedRequest(Native):
+    """What statuses and polls need of a partitioned message; see ``partitioned.pyx``."""
+
+
 cdef int check_revocation(Native request) except -1:
     """Check a pending send or receive for a revocation, for a program that only polls."""
     cdef CommState state
@@ -186,6 +192,8 @@ cdef int check_revocation(Native request) except -1:
         state = (<MpiRecvRequest>request).state
     elif type(request) is RevocableSendRequest:
         state = (<RevocableSendRequest>request).weak_state()
+    elif isinstance(request, PartitionedRequest):
+        state = (<PartitionedRequest>request).state
     else:
         return 0
     if state is None or state.team.queue.revocation.outcome != PENDING:
@@ -211,6 +219,7 @@ cdef object clash(str call, int source, int expected, const Descriptor* arrived)
 cdef void fill_status(Status status, Native request) noexcept:
     """Describe a request that has finished, or None, in a status."""
     cdef MpiRecvRequest receive
+    cdef PartitionedRequest partitioned
     if type(request) is SendRecvRequest:
         request = (<SendRecvRequest>request).receive
     if type(request) is MpiRecvRequest and request.operation.outcome == DONE:
@@ -221,6 +230,9 @@ cdef void fill_status(Status status, Native request) noexcept:
                    receive.task.view.descriptor.nbytes)
     elif type(request) is UserRequest:
         set_status(status, (<UserRequest>request).source, ANY_TAG, 0)
+    elif isinstance(request, PartitionedRequest):
+        partitioned = <PartitionedRequest>request
+        set_status(status, partitioned.source, partitioned.tag, partitioned.count)
     else:
         # A send has no source. Where it is half of a Sendrecv, the other half's is PROC_NULL.
         set_status(
@@ -239,6 +251,18 @@ cdef class PersistentOp:
 
     cdef Native begin(self):
         raise NotImplementedError
+
+    cdef int mark_ready(self, str call, int low, int high) except -1:
+        return self.refuse(call, "a partitioned send")
+
+    cdef int mark_listed(self, list partitions) except -1:
+        return self.refuse("Pready_list", "a partitioned send")
+
+    cdef bint has_arrived(self, int partition) except -1:
+        return self.refuse("Parrived", "a partitioned receive")
+
+    cdef int refuse(self, str call, str wanted) except -1:
+        raise failure(constants.ERR_REQUEST, f"{call}: the request is not {wanted}")
 
 
 cdef Request pending(Native native, Handle comm):
@@ -645,21 +669,45 @@ cdef class Prequest(Request):
         for request in listed(requests):
             start(<Request>request)
 
-    def Pready(self, partition):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Pready", "partitioned communication")
+    def Pready(self, int partition):
+        """Say that a partition of a started send holds its data, so that it can leave."""
+        mark(self, "Pready", partition, partition)
 
-    def Pready_range(self, partition_low, partition_high):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Pready_range", "partitioned communication")
+    def Pready_range(self, int partition_low, int partition_high):
+        """Do ``Pready`` for these two partitions and all between."""
+        mark(self, "Pready_range", partition_low, partition_high)
 
     def Pready_list(self, partitions):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Pready_list", "partitioned communication")
+        """Do ``Pready`` for each of the partitions; after an error, for none."""
+        try:
+            op_of(self, "Pready_list").mark_listed([as_index(each) for each in partitions])
+        except Error as error:
+            raise report(self.comm, error)
 
-    def Parrived(self, partition):
-        """Not implemented: there is no partitioned communication."""
-        raise not_implemented("Parrived", "partitioned communication")
+    def Parrived(self, int partition):
+        """Return whether a partition of a receive holds its data. True if it is not active."""
+        if self._state is None or has_arrived(self, partition):
+            return True
+        poll(self)
+        return has_arrived(self, partition)
+
+
+cdef inline PersistentOp op_of(Request request, str call):
+    return <PersistentOp>(request._live(call) if request._state is None else request._state)
+
+
+cdef inline int mark(Request request, str call, int low, int high) except -1:
+    try:
+        return op_of(request, call).mark_ready(call, low, high)
+    except Error as error:
+        raise report(request.comm, error)
+
+
+cdef bint has_arrived(Request request, int partition) except -1:
+    try:
+        return op_of(request, "Parrived").has_arrived(partition)
+    except Error as error:
+        raise report(request.comm, error)
 
 
 cdef int start(Request request) except -1:
