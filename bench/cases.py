@@ -20,7 +20,7 @@ class Case:
     dtype: str = "float32"
     nonblocking: bool = False  # started, then waited for at once
     fresh: bool = False  # the inputs are rewritten before every call
-    count: int = 0  # of the requests, communicators or messages in a scaling case
+    count: int = 0  # of the requests, communicators or messages in a scaling case; or partitions
     transport: str = "shm"
 
     @property
@@ -91,6 +91,12 @@ SCALING_CASES = [
     for factor in (1, 10)
 ]
 
+# Few large partitions, and many small ones. The size is that of the whole message.
+PARTITIONED_CASES = [
+    Case("partitioned", nbytes, 2, count=count)
+    for count, nbytes in ((4, 32), (4, 4 * MIB), (64, 4 * MIB), (1024, 64 * KIB), (4096, 4 * MIB))
+]
+
 EXAMPLES = ("train", "heat", "fft", "sort")
 
 
@@ -106,6 +112,7 @@ CASES = [
     *_collectives(2),
     *gradient_cases(2),
     *FRONT_CASES,
+    *PARTITIONED_CASES,
     *(
         Case(f"{operation}{flavor}", nbytes, 2, None if flavor else target, dtype="int64")
         for flavor in ("", "_existing")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from bench import bare, distance, whole_jobs
 from bench.cases import Case
-from bench.contenders import BARE, OUR_NAMES, Contender, contenders
+from bench.contenders import BARE, FRONT, OUR_NAMES, Contender, contenders
 from bench.jobs import Job, JobFailed
 from bench.measure import Settings
 from bench.peers import OURS
@@ -18,6 +18,7 @@ from bench.sweep import COPIES
 # Who runs cases that are not timings of a call, unless others are named.
 REFERENCE = (OURS, "mpich")
 EXAMPLE_RUNNERS = (*OUR_NAMES, "openmpi", "mpich", "intel", "intel-wait")
+PARTITIONED_RUNNERS = (FRONT, "openmpi", "openmpi-nocma", "mpich")
 # These take seconds each, and vary little.
 MOST_ROUNDS = {"idle": 3, "memory": 1}
 # Turns taken again for the sake of the cores' distance may add this share to a heat's time.
@@ -67,6 +68,8 @@ def _usual(case: Case, available: list[Contender]) -> list[str]:
     names = [each.name for each in available]
     if "intel-wait" in names:  # without it, each call waits for the end of a time slice
         names.remove("intel")
+    if case.operation == "partitioned":
+        return [name for name in names if name in PARTITIONED_RUNNERS]
     if case.count:
         return list(OUR_NAMES)
     wanted = {"time": names, "example": EXAMPLE_RUNNERS}.get(case.method, REFERENCE)

@@ -103,6 +103,7 @@ class Mpi4pyLibrary:
         self.rank = self._world.rank
         self.size = self._world.size
         self._window: MPI.Win | None = None
+        self._requests: list[MPI.Prequest] = []
 
     @cached_property
     def _ring(self) -> MPI.Cartcomm:
@@ -123,6 +124,8 @@ class Mpi4pyLibrary:
             return {"": self._scaling_call(operation, work)}
         if operation in ("oneway", "recv", "sendrecv"):
             return {"": self._message_call(case, work)}
+        if operation == "partitioned":
+            return {"": self._partitioned_call(case.count, work)}
         if operation == "send_dict":
             return self._dict_calls(work)
         if operation == "gradients":
@@ -168,6 +171,15 @@ class Mpi4pyLibrary:
             calls = [f"I{call.lower()}.Wait()" for call in calls]
         x, y = _spec(work.x, work.x.size), _spec(work.y, work.y.size)
         return compile_call("; ".join(calls), x=x, y=y, **_methods(self._world))
+
+    def _partitioned_call(self, count: int, work: Workload) -> Timer:
+        send = self._world.Psend_init(work.x, count, 1 - self.rank, 0)
+        receive = self._world.Precv_init(work.y, count, 1 - self.rank, 0)
+        self._requests = [send, receive]
+        calls = ["send.Start()\nfor part in parts: Pready(part)\nsend.Wait()", "receive.Wait()"]
+        statement = "\n".join(["receive.Start()", *(reversed(calls) if self.rank else calls)])
+        names = {"send": send, "receive": receive, "Pready": send.Pready}
+        return compile_call(statement, parts=list(range(count)), **names)
 
     def _dict_calls(self, work: Workload) -> dict[str, Timer]:
         from mpi4py.util import pkl5
@@ -270,6 +282,8 @@ class Mpi4pyLibrary:
         )
 
     def end_case(self) -> None:
+        while self._requests:
+            self._requests.pop().Free()
         if self._window is not None:
             self._window.Unlock_all()
             self._window.Free()

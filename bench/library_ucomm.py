@@ -54,6 +54,8 @@ class UcommLibrary:
     def calls(self, case: Case, work: Workload) -> dict[str, Timer]:
         if case.operation in ONE_SIDED:
             return {"": self._one_sided_call(case.operation, work)}
+        if case.operation == "partitioned":  # which only MPI's API has
+            return {}
         comm = self._comm(case.operation)
         names = {name: getattr(comm, name) for name in dir(comm) if not name.startswith("_")}
         names |= {"x": work.x, "y": work.y, "sent": work.send_parts, "received": work.recv_parts}

@@ -282,6 +282,7 @@ _WORKLOADS: dict[str, Callable[[Place], Workload]] = {
     **{f"{name}v": partial(make, uneven=True) for name, make in _WITH_V_FORM.items()},
     "oneway": _oneway,
     "send_dict": _oneway,
+    "partitioned": _oneway,
     "sendrecv": _from_left,
     "recv": lambda at: at.workload(at.own, [[(0, 0)]] if at.rank == 1 else []),
     "barrier": lambda at: at.workload([], []),
@@ -305,5 +306,5 @@ _WORKLOADS: dict[str, Callable[[Place], Workload]] = {
 
 def make_workload(case: Case, rank: int) -> Workload:
     """Allocate one rank's buffers for a case."""
-    count = case.count or case.nbytes // np.dtype(case.dtype).itemsize
+    count = case.nbytes // np.dtype(case.dtype).itemsize or case.count
     return _WORKLOADS[case.operation](Place(rank, case.ranks, count, case.dtype))
