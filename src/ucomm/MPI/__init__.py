@@ -1,6 +1,7 @@
 """mpi4py's API on ucomm's engine. ``docs/mpi4py.md`` lists the differences."""
 
 import typing as _typing
+from importlib import import_module as _import_module
 from types import ModuleType as _Module
 
 from ucomm import collectives as _  # loads UCX, which the compiled modules need
@@ -36,7 +37,7 @@ from ucomm.MPI._base.errors import (
     Remove_error_string,
 )
 from ucomm.MPI._base.info import INFO_ENV, INFO_NULL, Info
-from ucomm.MPI._base.unimplemented import FILE_NULL, SESSION_NULL, File, Register_datarep, Session
+from ucomm.MPI._base.unimplemented import FILE_NULL, File, Register_datarep
 from ucomm.MPI._base.unimplemented import NoCFunctions as _NoCFunctions
 from ucomm.MPI._coll.ops import (
     BAND,
@@ -124,23 +125,28 @@ from ucomm.MPI._p2p.status import Status
 
 if _typing.TYPE_CHECKING:
     from ucomm.MPI._rma.win import WIN_NULL, Win
+    from ucomm.MPI._session import SESSION_NULL, Session
 
 memory = buffer
 __pyx_capi__ = _NoCFunctions()
+
+# The modules that load on first use, since most programs need none of them
+_MODULE_OF = {
+    **dict.fromkeys(("WIN_NULL", "Win"), "_rma.win"),
+    **dict.fromkeys(("SESSION_NULL", "Session"), "_session"),
+}
 
 __all__ = [
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)
 ]
 __all__ += ["WIN_NULL", "Win"]
+__all__ += ["SESSION_NULL", "Session"]
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """Load windows on first use: they take many extension modules, and most programs need none."""
-    if name not in ("WIN_NULL", "Win"):
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ucomm.MPI._rma import win
-
-    globals().update(WIN_NULL=win.WIN_NULL, Win=win.Win)
+    globals()[name] = getattr(_import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     return globals()[name]
 
 

@@ -10,7 +10,7 @@ from ucomm.core.buffers.alloc import zeroed_pages
 from ucomm.MPI._base.constants import ERR_ARG, ERR_BASE, ERR_NO_MEM
 from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.handles import Handle
-from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._base.info import INFO_NULL, Info, alignment_of, hints_of
 from ucomm.MPI._datatype.buffer import buffer
 from ucomm.MPI._p2p.status import Status
 
@@ -41,8 +41,7 @@ def Alloc_mem(size: int, info: Info = INFO_NULL) -> buffer:
     The hint ``mpi_minimum_memory_alignment`` is followed.
     """
     size = as_int(size)
-    hint = hints_of(info, "Alloc_mem").get("mpi_minimum_memory_alignment", "")
-    alignment = max(int(hint) if hint.isdecimal() else 0, 64)
+    alignment = max(alignment_of(hints_of(info, "Alloc_mem")), 64)
     if size < 0:
         raise failure(ERR_ARG, f"Alloc_mem: the size {size} is negative")
     try:

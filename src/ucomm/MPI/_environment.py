@@ -30,6 +30,7 @@ _pid = 0  # which a forked child does not finalize for
 _finalized = False
 _finalize_at_exit = False
 _abort_status = 0
+_joining = threading.Lock()
 
 
 def _rc_option(name: str, default: Any) -> Any:
@@ -59,20 +60,25 @@ def Init() -> None:
     global _main_thread, _pid
     if _main_thread is not None:
         raise failure(ERR_OTHER, "Init: MPI has been initialized; ask Is_initialized() first")
-    if not WORLD.usable:
-        _join_job()
+    join_job()
     INFO_ENV["maxprocs"] = str(COMM_WORLD.Get_size())
     _main_thread, _pid = threading.get_ident(), os.getpid()
 
 
-def _join_job() -> None:
-    """Give COMM_WORLD and COMM_SELF their teams, and connect to the job that spawned this one."""
-    team = world_team()
-    WORLD.adopt(team)
-    SELF.adopt(subteam(team, [team.rank], team.job.contexts.new()))
-    predefined_attributes.update(dpm.job_attributes())
-    if parent := dpm.connect_to_parent():
-        adopt_parent(parent)
+def join_job() -> None:
+    """Give COMM_WORLD and COMM_SELF their teams, and connect to the job that spawned this one.
+
+    The first ``Init`` or session does so, on whichever thread.
+    """
+    with _joining:
+        if WORLD.usable:
+            return
+        team = world_team()
+        WORLD.adopt(team)
+        SELF.adopt(subteam(team, [team.rank], team.job.contexts.new()))
+        predefined_attributes.update(dpm.job_attributes())
+        if parent := dpm.connect_to_parent():
+            adopt_parent(parent)
 
 
 def Init_thread(required: int = THREAD_MULTIPLE) -> int:
@@ -181,8 +187,10 @@ def Get_processor_name() -> str:
 
 
 def Get_hw_resource_info() -> Info:
-    """Return an empty Info: no hardware resources are named."""
-    return Info.Create()
+    """Say for each kind of hardware whether this process is bound within one instance of it."""
+    from ucomm.MPI._comm.resources import hardware_hints
+
+    return Info.Create(hardware_hints())
 
 
 Wtime = time.perf_counter

@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from ucomm._util.format import log_error
 from ucomm.errors import Error
@@ -54,6 +54,13 @@ def set_default(errhandler: Errhandler) -> None:
     """Choose the handler of the objects that have none of their own."""
     global _default
     _default = errhandler._state
+
+
+def handler_from(errhandler: Errhandler | None, call: str) -> ErrhandlerState | None:
+    """Return the handler that an optional argument names. None and null name none."""
+    if errhandler is None or errhandler == ERRHANDLER_NULL:
+        return None
+    return cast(ErrhandlerState, Errhandler._state_of(errhandler, call))
 
 
 def handler_of(handle: Handle | None) -> ErrhandlerState:

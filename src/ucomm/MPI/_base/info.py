@@ -11,6 +11,8 @@ from ucomm.MPI._base.handles import Handle
 
 Items: TypeAlias = "Info | Mapping[str, str] | Iterable[tuple[str, str]]"
 
+_KINDS_KEY, _MEMORY_KINDS = "mpi_memory_alloc_kinds", ("mpi", "system", "cuda")
+
 
 class Info(Handle):
     """Hints for a call, as a mapping of strings. Its state is a dict."""
@@ -143,6 +145,19 @@ def hints_of(info: Info | None, call: str) -> dict[str, str]:
     if info is not None and not isinstance(info, Info):
         raise TypeError(f"{call}: expected MPI.Info, not {type(info).__name__}")
     return {} if info is None else dict(info._hints())
+
+
+def with_memory_kinds(hints: Mapping[str, str]) -> dict[str, str]:
+    """Return the hints with the kinds of memory that calls take, and the subkinds asked for."""
+    asked = [kind.strip() for kind in hints.get(_KINDS_KEY, "").split(",")]
+    granted = [kind for kind in asked if kind.partition(":")[0] in _MEMORY_KINDS]
+    return {**hints, _KINDS_KEY: ",".join(dict.fromkeys([*granted, *_MEMORY_KINDS]))}
+
+
+def alignment_of(hints: Mapping[str, str]) -> int:
+    """Return the bytes to which the hints want new memory aligned."""
+    hint = hints.get("mpi_minimum_memory_alignment", "")
+    return max(int(hint) if hint.isdecimal() else 0, 1)
 
 
 def _describe_start(args: Sequence[str]) -> dict[str, str]:

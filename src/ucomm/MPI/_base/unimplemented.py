@@ -21,10 +21,6 @@ _FILE_METHODS = f"""{_COMMON_METHODS}
     for verb in verbs.split()
     for way in ways.split(" ")
 )
-_SESSION_METHODS = f"""{_COMMON_METHODS}
-    Finalize Get_num_psets Get_nth_pset Get_pset_info Create_group Attach_buffer Detach_buffer
-    Flush_buffer Iflush_buffer
-"""
 
 
 class Unimplemented(Handle):
@@ -39,12 +35,6 @@ class Unimplemented(Handle):
 
 class File(Unimplemented):
     """Parallel I/O. Every call raises NotImplementedError."""
-
-    __slots__ = ()
-
-
-class Session(Unimplemented):
-    """MPI 4's sessions. Every call raises NotImplementedError."""
 
     __slots__ = ()
 
@@ -72,11 +62,9 @@ def _add_methods(
 _IO = "parallel I/O; let each rank write its own file, or its own range of one"
 _FILE_PROPERTIES = "size amode group group_size group_rank info atomicity"
 _add_methods(File, _IO, _FILE_METHODS, "Open Delete Create_errhandler", _FILE_PROPERTIES)
-_add_methods(Session, "sessions; use COMM_WORLD", _SESSION_METHODS, "Init Create_errhandler", "")
 Register_datarep = _raiser("Register_datarep", _IO)
 
 FILE_NULL = File._constant("FILE_NULL", None)
-SESSION_NULL = Session._constant("SESSION_NULL", None)
 
 
 class NoCFunctions(dict[str, object]):

@@ -6,7 +6,7 @@ Messages and collectives come from the compiled base classes in ``_p2p`` and ``_
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn, Self, TypeVar
@@ -15,14 +15,14 @@ import numpy as np
 
 from ucomm.collectives.tasks.team import Team
 from ucomm.core.worker.request import Request as NativeRequest
-from ucomm.errors import ClosedError, RankFailedError
+from ucomm.errors import ClosedError, Error, RankFailedError
 from ucomm.MPI._base import constants, errors
 from ucomm.MPI._base.attributes import Attributes, Named, copy_attributes, delete_attributes
 from ucomm.MPI._base.comm_state import CommState, collective
 from ucomm.MPI._base.constants import ERR_ARG, ERR_COMM, ERR_TOPOLOGY, UNDEFINED
-from ucomm.MPI._base.errhandlers import Errhandler, ErrorHandling, reported
+from ucomm.MPI._base.errhandlers import Errhandler, ErrorHandling, handler_from, report, reported
 from ucomm.MPI._base.errors import as_int, failure
-from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._base.info import INFO_NULL, Info, hints_of, with_memory_kinds
 from ucomm.MPI._base.world import SELF, WORLD, require_usable
 from ucomm.MPI._coll.persistent import (
     PersistentCollectives,
@@ -98,6 +98,28 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
         is_inter = (state if state and state.usable else self._state).remote_ranks is not None
         return self._child_as(Intercomm if is_inter else Intracomm, state)
 
+    @classmethod
+    def _from_groups(
+        cls,
+        call: str,
+        info: Info,
+        errhandler: Errhandler | None,
+        make: Callable[[CommState], CommState | None],
+    ) -> Self:
+        """A communicator that has no parent, so that ``errhandler`` also gets this call's errors.
+
+        ``make`` gets the job's ranks. It is of no concern if COMM_WORLD has been revoked.
+        """
+        hints, unmade = hints_of(info, call), CommState()
+        unmade.errhandler = handler_from(errhandler, call)
+        try:
+            state = make(require_usable(WORLD, call))
+        except Error as error:
+            raise report(cls._of(unmade), error) from None
+        if state is not None:
+            state.hints, state.errhandler = hints, unmade.errhandler
+        return cls._of(state)
+
     @staticmethod
     def from_ucomm(comm: Any) -> "Comm":
         """Return the MPI communicator of the same ranks and traffic, with its topology."""
@@ -140,8 +162,8 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
         return UNDEFINED if topology is None else _TOPOLOGY_CLASSES[type(topology)]._kind
 
     def Get_info(self) -> Info:
-        """Return the hints that were set. None of them changes anything."""
-        return Info.Create(self._usable("Get_info").hints)
+        """Return the hints that were set, which change nothing, and the kinds of memory taken."""
+        return Info.Create(with_memory_kinds(self._usable("Get_info").hints))
 
     def Set_info(self, info: Info) -> None:
         """Add hints."""
@@ -192,7 +214,7 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
         return copy
 
     def Dup_with_info(self, info: Info) -> Self:
-        """Like ``Dup``, with other hints."""
+        """Like ``Dup``, with hints."""
         return Comm.Dup(self, info)
 
     @collective
@@ -204,14 +226,14 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
         return copy, Request._over(team_calls.post(request), self, adopt)
 
     def Idup_with_info(self, info: Info) -> tuple[Self, Request]:
-        """Like ``Idup``, with other hints."""
+        """Like ``Idup``, with hints."""
         return Comm.Idup(self, info)
 
     def _init_dup(self, info: Info | None) -> "tuple[Self, NativeRequest[Team]]":
         """A copy that has no team yet, and the collective that makes its team."""
         old = self._unrevoked("Dup")
         new = CommState(topology=old.topology)
-        new.hints = dict(old.hints) if info is None else hints_of(info, "Dup")
+        new.hints = hints_of(info, "Dup")
         copy = self._child_as(type(self), new)
         copy_attributes(self, copy)
         return copy, init_dup(old.team, lambda team: team)
@@ -229,10 +251,14 @@ class Comm(Messaging, PersistentCollectives, Attributes, Named, ErrorHandling):
     @collective
     @reported
     def Split_type(self, split_type: int, key: int = 0, info: Info = INFO_NULL) -> Any:
-        """Return a communicator of the ranks on this host; no finer resource is known."""
-        state, key = self._unrevoked("Split_type"), as_int(key)
-        color = create.color_of_type(state.team, split_type, info)
-        return self._child(create.split(state, color, key))
+        """Return a communicator of the ranks that share a host, other hardware or a process set.
+
+        ``info`` names the resource of a guided split. Ranks that have none get COMM_NULL.
+        """
+        from ucomm.MPI._comm import resources  # which few programs need
+
+        state = self._unrevoked("Split_type")
+        return self._child(resources.split(state, as_int(split_type), as_int(key), info))
 
     @collective
     @reported
@@ -371,14 +397,13 @@ class Intracomm(Comm, PersistentScans):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> Self:
-        """Return a communicator of a group within COMM_WORLD. Only its members call this."""
-        call, key = "Create_from_group", f"named group {stringtag}"
-        made = cls._of(create.create_group(call, COMM_WORLD._unrevoked(call), group, key))
-        if made:
-            made.Set_info(info)
-            if errhandler:
-                made.Set_errhandler(errhandler)
-        return made
+        """Return a communicator of a group within this job. Only its members call this."""
+        call = "Create_from_group"
+
+        def make(job: CommState) -> CommState | None:
+            return create.create_group(call, job, group, create.key_of(call, stringtag))
+
+        return cls._from_groups(call, info, errhandler, make)
 
     # Topologies
 
@@ -559,13 +584,14 @@ class Intercomm(Comm):
         info: Info = INFO_NULL,
         errhandler: Errhandler | None = None,
     ) -> Self:
-        """Return an intercommunicator of two groups within COMM_WORLD. Their members call this."""
-        both = create.join_groups("Create_from_groups", local_group, remote_group)
-        union = Intracomm.Create_from_group(both, f"of two {stringtag}", info, errhandler)._state
-        local, remote = (group.Translate_ranks(None, both) for group in (local_group, remote_group))
-        state = CommState(union.team, local, remote)
-        state.hints, state.errhandler = union.hints, union.errhandler
-        return cls._of(state)
+        """Return an intercommunicator of two groups within this job. Their members call this."""
+        call = "Create_from_groups"
+        groups, leaders = (local_group, remote_group), (local_leader, remote_leader)
+
+        def make(job: CommState) -> CommState | None:
+            return create.join_groups(call, job, groups, leaders, create.key_of(call, stringtag))
+
+        return cls._from_groups(call, info, errhandler, make)
 
     @collective
     @reported

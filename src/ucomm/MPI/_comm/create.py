@@ -8,20 +8,19 @@ team of both groups, with a list of each group's ranks in it.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from hashlib import blake2b
 from typing import Any
 
 from ucomm.collectives.tasks.team import Team
+from ucomm.errors import Error, MismatchError, RankFailedError
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_ARG, ERR_GROUP, UNDEFINED
-from ucomm.MPI._base.errors import failure
-from ucomm.MPI._base.info import Info, hints_of
+from ucomm.MPI._base.errors import as_int, failure, text_of
 from ucomm.MPI._comm.group import Group, group_of_ranks
 from ucomm.runtime import team_calls
 from ucomm.runtime.topology import Topo
-
-_BY_RESOURCE = (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED)
-_RESOURCE_KEY, _HOST_RESOURCES = "mpi_hw_resource_type", ("mpi_shared_memory", "host", "node")
 
 
 def adopt_subset(new: CommState, old: CommState, team: Team) -> None:
@@ -43,12 +42,12 @@ def dup(state: CommState) -> CommState:
     return CommState(team, state.local_ranks, state.remote_ranks)
 
 
-def split_team(team: Team, color: int | None, key: int) -> CommState | None:
+def split_team(team: Team, color: int | str | None, key: int) -> CommState | None:
     """Return an intracommunicator of a team's ranks with this color, in order of ``key``."""
     return team_calls.run(team_calls.init_split(team, color, key, CommState))
 
 
-def split(state: CommState, color: int | None, key: int) -> CommState | None:
+def split(state: CommState, color: int | str | None, key: int) -> CommState | None:
     """Like `split_team`. An intercommunicator splits into one for each color in both groups."""
     if state.local_ranks is None or state.remote_ranks is None:
         return split_team(state.team, color, key)
@@ -65,20 +64,6 @@ def split(state: CommState, color: int | None, key: int) -> CommState | None:
     return team_calls.run(team_calls.init_split(state.team, color if remote else None, 0, wrap))
 
 
-def color_of_type(team: Team, split_type: int, info: Info) -> int | None:
-    """Return this rank's color in ``Split_type``: its host, or None for any finer resource."""
-    resource = hints_of(info, "Split_type").get(_RESOURCE_KEY, "").lower()
-    if split_type == constants.COMM_TYPE_HW_UNGUIDED:
-        by_host = len(set(team.hosts)) > 1
-        if by_host and info:
-            info.Set(_RESOURCE_KEY, "host")
-    elif split_type in _BY_RESOURCE:
-        by_host = resource in _HOST_RESOURCES
-    elif not (by_host := split_type == constants.COMM_TYPE_SHARED) and split_type != UNDEFINED:
-        raise failure(ERR_ARG, f"Split_type: {split_type} is no type of split")
-    return team.hosts[team.rank] if by_host else None
-
-
 def create(state: CommState, group: Group) -> CommState | None:
     """Return the state for a group. Every rank calls this."""
     ranks = _ranks_of("Create", state, group)
@@ -88,12 +73,46 @@ def create(state: CommState, group: Group) -> CommState | None:
     return team_calls.run(team_calls.init_create(state.team, members, CommState))
 
 
-def create_group(call: str, state: CommState, group: Group, key: str) -> CommState | None:
-    """Return the state for a group. Only its members call this."""
+def create_group(
+    call: str, state: CommState, group: Group, key: str, sides: object = None
+) -> CommState | None:
+    """Return the state for a group. Only its members call this, all with the same ``sides``."""
     ranks = _ranks_of(call, state, group)
     if state.rank not in ranks:
         return None
+    _require_same(call, state.internal, ranks, key, sides)
     return CommState(team_calls.create_group(state.team, ranks, key, via=state.internal))
+
+
+def _require_same(call: str, team: Team, ranks: list[int], key: str, sides: object) -> None:
+    """Raise on all these ranks if one has passed other groups than the first, or is gone."""
+    summary = blake2b(repr((ranks, sides)).encode(), digest_size=16).digest()
+    problem: Error | None = None
+    if team.rank != ranks[0]:
+        team_calls.send(team, summary, ranks[0], key)
+        problem = team_calls.recv(team, ranks[0], key)
+    else:
+        for rank in ranks[1:]:
+            try:
+                if team_calls.recv(team, rank, key) != summary:
+                    text = f"{call}: ranks {ranks[0]} and {rank} have passed different groups"
+                    problem = problem or MismatchError(text)
+            except RankFailedError:
+                text = f"{call}: rank {rank} has failed or finished, but is in the group"
+                problem = problem or RankFailedError(text, [rank])
+        for rank in ranks[1:]:
+            with suppress(RankFailedError):
+                team_calls.send(team, problem, rank, key)
+    if problem is not None:
+        raise problem
+
+
+def key_of(call: str, stringtag: str) -> str:
+    """Return the key of the messages that make a communicator under a string tag."""
+    tag = text_of(f"{call}: stringtag", stringtag)
+    if len(tag.encode()) > constants.MAX_STRINGTAG_LEN:
+        raise failure(ERR_ARG, f"{call}: stringtag has over {constants.MAX_STRINGTAG_LEN} bytes")
+    return f"{call} {tag}"
 
 
 def create_topology(call: str, state: CommState, topo: Topo) -> CommState | None:
@@ -105,14 +124,25 @@ def create_topology(call: str, state: CommState, topo: Topo) -> CommState | None
     return team_calls.run(team_calls.init_topology(state.team, call, topo, wrap))
 
 
-def join_groups(call: str, local: Group, remote: Group) -> Group:
-    """Return the union of an intercommunicator's groups, in the same order on both sides."""
-    both = Group.Union(local, remote)
-    if local.rank == UNDEFINED or not remote.size:
+def join_groups(
+    call: str, state: CommState, groups: tuple[Group, Group], leaders: tuple[int, int], key: str
+) -> CommState | None:
+    """Return an intercommunicator of the local and the remote group. Only members call this."""
+    local, remote = sides = [_ranks_of(call, state, group) for group in groups]
+    if not (local and remote):
+        return None
+    for ranks, leader in zip(sides, map(as_int, leaders), strict=True):
+        if not 0 <= leader < len(ranks):
+            text = f"{call}: a group of {len(ranks)} has no rank {leader} to be its leader"
+            raise failure(constants.ERR_RANK, text)
+    if state.rank not in local:
         raise failure(ERR_GROUP, f"{call}: the caller's group comes first")
-    if both.size != local.size + remote.size:
+    if not set(local).isdisjoint(remote):
         raise failure(ERR_GROUP, f"{call}: the groups must be disjoint")
-    return both.Incl(sorted(range(both.size), key=both.Translate_ranks().__getitem__))
+    new_ranks = {rank: new for new, rank in enumerate(sorted(local + remote))}
+    union = create_group(call, state, group_of_ranks(state, list(new_ranks)), key, sorted(sides))
+    local, remote = ([new_ranks[rank] for rank in side] for side in sides)
+    return union and CommState(union.team, local, remote)
 
 
 def merge(state: CommState, high: bool) -> CommState:

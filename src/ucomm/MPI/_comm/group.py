@@ -3,12 +3,12 @@
 import copy
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self, cast
 
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.constants import ERR_ARG, ERR_RANK, PROC_NULL, UNDEFINED
-from ucomm.MPI._base.errors import as_int, failure, not_implemented
+from ucomm.MPI._base.errors import as_int, failure
 from ucomm.MPI._base.handles import Handle
 from ucomm.MPI._base.world import WORLD, require_usable
 from ucomm.runtime.group import Group as NativeGroup
@@ -105,9 +105,12 @@ class Group(Handle):
         return self.Excl(_expand("Range_excl", ranks))
 
     @classmethod
-    def Create_from_session_pset(cls, session: Any, pset_name: str) -> NoReturn:
-        """Raise NotImplementedError: there are no sessions."""
-        raise not_implemented("Create_from_session_pset", "sessions")
+    def Create_from_session_pset(cls, session: Any, pset_name: str) -> Self:
+        """Return the group of one of a session's process sets."""
+        if not (isinstance(session, Handle) and hasattr(session, "Get_nth_pset")):
+            name = type(session).__name__
+            raise TypeError(f"Create_from_session_pset: expected MPI.Session, not {name}")
+        return cls._of(cast(Any, session).Create_group(pset_name)._state)
 
     def Free(self) -> None:
         """Make this handle null."""

@@ -17,6 +17,7 @@ from ucomm.runtime.team_calls cimport group_of
 
 import functools
 from contextlib import suppress
+from mmap import PAGESIZE
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from ucomm.core.arrays.subclasses import plain_view
 from ucomm.errors import Error
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import failure
+from ucomm.MPI._base.info import alignment_of
 from ucomm.MPI._datatype.buffer import DeviceBytes
 
 
@@ -39,7 +41,8 @@ def new_state(CommState comm, str call, str flavor, memory, disp_unit, dict hint
         creation = create.create_dynamic_window(comm.team, wrap)
     else:
         creation = create.allocate_window(
-            comm.team, memory, np.uint8, flavor == "shared", disp_unit, wrap)
+            comm.team, memory, np.uint8, flavor == "shared", disp_unit, wrap,
+            min(alignment_of(hints), PAGESIZE))
     return start(creation).run(NEVER)
 
 
@@ -72,6 +75,10 @@ cdef class WinState:
     @property
     def group(self):
         return group_of(self.inner.team)
+
+    @property
+    def sizes(self):
+        return [info.nbytes for info in self.inner.infos]
 
     def attach(self, buffer memory not None):
         if memory.view.len:

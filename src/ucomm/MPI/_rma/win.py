@@ -13,7 +13,7 @@ from ucomm.MPI._base.comm_state import collective
 from ucomm.MPI._base.constants import ERR_RMA_ATTACH, ERR_RMA_FLAVOR, ERR_RMA_SYNC, PROC_NULL
 from ucomm.MPI._base.errhandlers import ErrorHandling, report, reported
 from ucomm.MPI._base.errors import as_int, failure
-from ucomm.MPI._base.info import INFO_NULL, Info, hints_of
+from ucomm.MPI._base.info import INFO_NULL, Info, hints_of, with_memory_kinds
 from ucomm.MPI._base.world import require_usable
 from ucomm.MPI._comm.classes import COMM_SELF, Intracomm
 from ucomm.MPI._comm.group import Group
@@ -140,7 +140,7 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         if state.inner.flavor == "dynamic":
             raise failure(ERR_RMA_FLAVOR, "Shared_query: a dynamic window has no memory of its own")
         if (rank := as_int(rank)) == PROC_NULL:
-            rank = next((each for each in range(len(state.units)) if state.view_of(each)), 0)
+            rank = next((each for each, nbytes in enumerate(state.sizes) if nbytes), 0)
         if not 0 <= rank < len(state.units):
             state.refuse_rank(rank, "Shared_query")
         view = state.view_of(rank)
@@ -211,8 +211,8 @@ class Win(WinOps, ExportingHandle, Attributes, Named, ErrorHandling):
         return int(self._live("group_rank").rank)
 
     def Get_info(self) -> Info:
-        """Return the hints that it was given."""
-        return Info.Create(self._live("Get_info").hints)
+        """Return the hints that it was given, and the kinds of memory that calls take."""
+        return Info.Create(with_memory_kinds(self._live("Get_info").hints))
 
     def Set_info(self, info: Info) -> None:
         """Add hints."""

@@ -96,10 +96,11 @@ cdef Collective create_window(Team team, array, owner, disp_unit, wrap):
     return new_composite(team, WINDOW, -1, create(team, "create", info, own, owner, wrap))
 
 
-cdef Collective allocate_window(Team team, shape, dtype, bint shared, disp_unit, wrap):
+cdef Collective allocate_window(
+        Team team, shape, dtype, bint shared, disp_unit, wrap, alignment=1):
     dtype = plain_dtype("allocate_window", dtype)
     shape = checked_shape("allocate_window", shape, dtype)
-    info = info_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)
+    info = info_of(as_buffer(np.empty(0, dtype)), shape, disp_unit)._replace(alignment=alignment)
     flavor = "shared" if shared else "allocate"
     return new_composite(team, WINDOW, -1, create(team, flavor, info, None, None, wrap))
 

@@ -16,6 +16,7 @@ class WinInfo(NamedTuple):
     code: int
     fingerprint: int
     disp_unit: int
+    alignment: int = 1  # that the program asks for; at most a page
 
     @property
     def nbytes(self) -> int:
@@ -26,8 +27,10 @@ class WinInfo(NamedTuple):
 def place_in_segment(infos: list[WinInfo], start: int, *, adjoining: bool) -> tuple[list[int], int]:
     """Return where each array begins in a shared segment, and where the last one ends."""
     offsets = []
+    if adjoining:  # so only the first can be placed freely
+        start += -start % max(info.alignment for info in infos)
     for info in infos:
-        start += -start % (info.dtype.alignment if adjoining else _ALIGNMENT)
+        start += -start % (info.dtype.alignment if adjoining else max(info.alignment, _ALIGNMENT))
         offsets.append(start)
         start += info.nbytes
     return offsets, start
