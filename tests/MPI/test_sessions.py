@@ -111,6 +111,7 @@ def test_different_string_tags_are_a_deadlock(native):
         MPI.Intracomm.Create_from_group(comm.group, f"tag {comm.rank}")
 
 
+@pytest.mark.slow
 def test_all_members_hear_of_a_dead_one_and_the_rest_can_go_on(by_hand):
     code = """
         from ucomm import MPI
@@ -185,6 +186,7 @@ def split_a_described_machine(native, folder):
         refused(MPI, MPI.ERR_NOT_SAME, "0 by Core, rank 3 by PU", by, "pu" if rank else "core")
 
 
+@pytest.mark.slow
 def test_splits_follow_the_hardware_that_linux_describes(job, tmp_path):
     describe_cpus(tmp_path)
     job(4, "tcp", [0, 0, 0, 1]).run(split_a_described_machine, tmp_path)

@@ -16,8 +16,8 @@ from ucomm.runtime.rma.window cimport WindowState
 from ucomm.runtime.team_calls cimport group_of
 
 import functools
+import mmap
 from contextlib import suppress
-from mmap import PAGESIZE
 
 import numpy as np
 
@@ -42,7 +42,7 @@ def new_state(CommState comm, str call, str flavor, memory, disp_unit, dict hint
     else:
         creation = create.allocate_window(
             comm.team, memory, np.uint8, flavor == "shared", disp_unit, wrap,
-            min(alignment_of(hints), PAGESIZE))
+            min(alignment_of(hints), mmap.PAGESIZE))
     return start(creation).run(NEVER)
 
 
