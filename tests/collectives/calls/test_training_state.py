@@ -1,6 +1,7 @@
 """Reductions of gradients and metrics, in the forms in which programs hold them."""
 
 import dataclasses
+import re
 from collections import Counter, UserList, deque
 
 import numpy as np
@@ -80,8 +81,19 @@ def integer_means(comm):
 
     out = [np.zeros(1)]
     assert comm.allreduce([np.array([comm.rank**2])], "mean", out=out)[0].tolist() == [5 / 3]
-    with pytest.raises(ucomm.MismatchError, match=r"x\['n'\].*shape"):
-        comm.allreduce({"n": np.zeros(1 + comm.rank, int)}, "mean")
+
+    table = np.arange(6).reshape(2, 3) * (comm.rank + 1)
+    mixed = {"t": table.T, "none": table[:0], range(1): table[0].astype(">i8"), "s": comm.rank}
+    mixed = dict(reversed(mixed.items())) if comm.rank else mixed
+    mean = comm.allreduce(mixed, "mean")
+    assert (mean["t"].tolist(), mean["none"].shape) == ([[0, 6], [2, 8], [4, 10]], (0, 3))
+    assert (mean[range(1)].tolist(), mean["s"]) == ([0, 2, 4], 1)
+    out = [np.zeros((2, 3), int), np.zeros((2, 3))]
+    comm.scan([table, table], "mean", out=out)
+    assert [each[0, 1] for each in out] == [[1, 1], [1, 1.5], [2, 2]][comm.rank]
+    for odd in np.zeros(1 + comm.rank, int), np.zeros(1, "i4" if comm.rank else "i8"):
+        with pytest.raises(ucomm.MismatchError, match=r"x\['n'\].*shape"):
+            comm.dup().allreduce({"n": odd}, "mean")
 
 
 @three_ranks
@@ -142,8 +154,15 @@ def dataclass_fields(comm):
     best = Best([1.0, 5.0, 2.0][comm.rank], comm.rank)
     assert comm.allreduce(best, "max") == Best(5.0, 1)  # by its own order
     assert comm.allreduce(best) == Best(8.0, 3)
-    with pytest.raises(ValueError, match="same keys"):
+    with pytest.raises(ValueError, match=r"same keys.*out\['count'\] is missing in x"):
         comm.allreduce(best, out=x)
+
+    for op in "sum", "mean":
+        named = comm.allreduce([Metrics(1, np.ones(1), {"names": ["cat"]}), Best("top", 1)], op)
+        assert (named[0].by_class, named[1].score) == ({"names": ["cat"]}, "top")
+    assert comm.allreduce([Best("top", 1), "ab"])[1] == "ababab"
+    with pytest.raises(ucomm.MismatchError, match=r"x\['score'\]: rank 0 passed 'a'.* 'b'"):
+        comm.allreduce(Best("abc"[comm.rank], 1))
 
 
 @three_ranks
@@ -219,6 +238,7 @@ def mismatches(comm):
         ({"head": np.ones(3)}, r"x\['head'\] is .*, but a float64 array of shape \(3,\)"),
         ({"head": np.ones(2, "f4")}, r"x\['head'\] is .*, but a float32 array"),
         ({"head": np.ones(2), "more": [1]}, r"x\['more'\]\[0\] is missing on rank 0, but a number"),
+        ({"head": np.ones(2), "more": {}}, r"x\['more'\] is missing on rank 0, but a dict of"),
     ]:
         for rest in {}, {"step": 1}:  # one step, and several
             x = {"trunk": np.ones(2), **rest, **(odd if comm.rank else {"head": np.ones(2)})}
@@ -230,6 +250,23 @@ def mismatches(comm):
 @on_jobs((2, "shm"), (2, "tcp"))
 def test_a_mismatch_names_the_key(job, place):
     job(*place).run(mismatches)
+
+
+def other_out(comm):
+    a = np.ones(1)
+    for x, out, text in [
+        ({"u": {"v": a, "w": a}}, {"u": {"v": a}}, "x['u']['w'] is missing in out"),
+        ({"u": a}, {"u": a, 3: a}, "out[3] is missing in x"),
+        ({"u": [a]}, {"u": [a, a]}, "x['u'] is a list of length 1, and out['u'] is a list of"),
+        ([a, [a]], [a, a], "x[1] is a list of length 1, and out[1] is no container"),
+        ([a, a], [a, [a]], "x[1] is no container, and out[1] is a list"),
+    ]:
+        with pytest.raises(ValueError, match=re.escape(text)):
+            comm.allreduce(x, out=out)
+
+
+def test_an_out_of_another_structure_names_the_key(job):
+    job(2).run(other_out)
 
 
 def state_dict(comm):
@@ -282,8 +319,20 @@ def pytrees(comm):
     assert comm.allreduce(Bag(a=np.ones(2))).arrays["a"].tolist() == [2, 2]
     with pytest.raises(ucomm.MismatchError, match=r"x\['weight'\]"):
         comm.dup().allreduce(dataclasses.replace(layer, weight=layer.weight[comm.rank :]))
-    with pytest.raises(ucomm.MismatchError, match="containers differ"):
+    with pytest.raises(ucomm.MismatchError, match=r"x is the pytree .*'a', 'b'.*'b', 'a'"):
         comm.dup().allreduce(Bag(**dict.fromkeys(["ab", "ba"][comm.rank], np.ones(2))))
+
+    # 0 and 8 collide, so the order in which a set prints them is that of their insertion.
+    numbers = frozenset([8, 0] if comm.rank else [0, 8])
+    assert len(set(comm.allgather(repr(numbers)))) == 2
+    for name in numbers, (Best(numbers, object()), frozenset([numbers, "}, '", "x: y"])):
+        assert comm.allreduce(dataclasses.replace(layer, name=name)).name == name
+    for names in ("0x1", "0x2"), (frozenset("a"), frozenset("b")), ((1, 2), (2, 1)):
+        for key in "layer", range(1):
+            with pytest.raises(ucomm.MismatchError, match=r"x\[.+\] is the pytree .*Layer"):
+                comm.dup().allreduce({key: dataclasses.replace(layer, name=names[comm.rank])})
+    with pytest.raises(ValueError, match=r"x\[0\] is the pytree .*'dense'.*out\[0\].*'conv'"):
+        comm.allreduce([layer], out=[dataclasses.replace(layer, name="conv")])
 
 
 @pytest.mark.libraries

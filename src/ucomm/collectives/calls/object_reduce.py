@@ -59,6 +59,11 @@ def _is_half(value: object) -> bool:
     )
 
 
+def is_reduced_whole(kind: type, op: str) -> bool:
+    """Whether an object is one leaf, even if it has items. A Counter is: its keys may differ."""
+    return issubclass(kind, Counter) or is_one_value(kind, op)
+
+
 def _is_counter(op: str, value: object) -> bool:
     return isinstance(value, Counter) and not is_one_value(type(value), op)
 
@@ -92,26 +97,31 @@ def _cast(array: Any, dtype: Any) -> Any:
     return array.to(dtype) if is_torch_type(type(array)) else array.astype(dtype)
 
 
-def mean_of_integers(call: str, arrays: Sequence[Any], keeps_dtype: bool) -> Any:
+def _floor_mean(values: Sequence[Any]) -> Any:
+    """The mean, rounded down. It divides before it adds, so that nothing overflows."""
+    size = len(values)
+    shares = [each // size for each in values]
+    rests = [each - share * size for each, share in zip(values, shares, strict=True)]
+    return sum(shares[1:], shares[0]) + sum(rests[1:], rests[0]) // size
+
+
+def mean_of_integers(arrays: Sequence[Any], keeps_dtype: bool) -> Any:
     """The mean of one integer array per rank: in float64, or rounded down in their dtype."""
-    _require_alike(call, arrays)
-    first, size = arrays[0], len(arrays)
     if not keeps_dtype:
-        mean = sum(_cast(array, float) for array in arrays) / size
-    else:
-        wide = [each if each.dtype.itemsize == 8 else _cast(each, int) for each in arrays]
-        # In two parts, so that nothing overflows
-        mean = sum(each // size for each in wide) + sum(each % size for each in wide) // size
-        mean = _cast(mean, first.dtype)
-    return np.asarray(mean) if isinstance(first, np.ndarray) else mean
+        return sum(_cast(array, float) for array in arrays) / len(arrays)
+    wide = [each if each.dtype.itemsize == 8 else _cast(each, int) for each in arrays]
+    return _cast(_floor_mean(wide), arrays[0].dtype)
 
 
-def _mean_of_time_spans(spans: Sequence[Any]) -> Any:
-    """Divide before adding, since a sum of nanoseconds overflows at 292 years."""
-    shares = [each // len(spans) for each in spans]
-    rests = [each - share * len(spans) for each, share in zip(spans, shares, strict=True)]
-    mean = sum(shares[1:], shares[0]) + sum(rests[1:], rests[0]) // len(spans)
-    return np.asarray(mean) if isinstance(spans[0], np.ndarray) else mean
+def common_label(call: str, labels: Sequence[Any]) -> Any:
+    """The string that all ranks have in a field. Python's ``+`` would join them."""
+    for rank, label in enumerate(labels):
+        if not isinstance(label, str) or label != labels[0]:
+            raise MismatchError(
+                f"{call}: rank 0 passed {labels[0]!r}, but rank {rank} passed {label!r}; "
+                "a string in a dataclass or a pytree must be the same on all ranks"
+            )
+    return labels[0]
 
 
 def check(call: str, op: str, value: object) -> None:
@@ -173,12 +183,14 @@ def reduce(call: str, op: str, values: Sequence[Any]) -> Any:
     operands = [_operand(op, value) for value in values]
     if _is_half(first) and all(_is_half(item) and item.dtype == first.dtype for item in operands):
         return reduce(call, op, [value.astype(np.float32) for value in values]).astype(first.dtype)
-    if op == "mean" and type(first) in (np.ndarray, np.timedelta64) and first.dtype.kind == "m":
-        return _mean_of_time_spans(values)
+    is_time_span = type(first) in (np.ndarray, np.timedelta64) and first.dtype.kind == "m"
     try:
-        total = functools.reduce(_COMBINERS[op], operands)
-        total = total / len(values) if op == "mean" else total
+        if op == "mean" and is_time_span:  # a sum of nanoseconds overflows at 292 years
+            total = _floor_mean(values)
+        else:
+            total = functools.reduce(_COMBINERS[op], operands)
+            total = total / len(values) if op == "mean" else total
     except TypeError as error:
         raise TypeError(f"{call}: op {op!r} does not suit the values passed: {error}") from None
     # NumPy's operators turn an array without dimensions into a scalar.
-    return np.asarray(total) if type(first) is np.ndarray and first.dtype.kind == "m" else total
+    return np.asarray(total) if is_time_span and type(first) is np.ndarray else total

@@ -13,9 +13,13 @@ cdef class TreeDef:
     cdef str op
     cdef bint in_place
     cdef bint has_fields  # some container is a dataclass or a pytree
+    cdef int fields_depth  # how many of those are around the subtree that is being recorded
+    cdef set labels  # the indices of the strings in those; None if there are none
+    cdef TreeDef model  # for an `out`, the input's
     cdef list cached_paths
 
     cdef list paths(self)
+    cdef dict describe_nodes(self)
     cdef tuple agreed_order(self)
     cdef object rebuild(self, list leaves)
 

@@ -10,13 +10,13 @@ from ucomm.core.sys.system cimport mix
 import copy
 import itertools
 import zlib
-from collections import Counter
 
 from ucomm._util.caches import remember
 from ucomm.collectives.calls.dict_keys import KeyNames
 from ucomm.collectives.calls.fields import Fields, fields_of
+from ucomm.collectives.calls.object_reduce import is_reduced_whole
 from ucomm.core.arrays import host_arrays
-from ucomm.core.buffers.containers import field_names, is_one_value, tuple_like
+from ucomm.core.buffers.containers import field_names, tuple_like
 
 cdef object array_types = host_arrays.LIBRARY_OF_TYPE
 
@@ -46,7 +46,7 @@ cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
     if model is None:
         tree_def.root = record(tree_def, tree, 0, None, False)
     else:
-        tree_def.key_names = model.key_names
+        tree_def.model, tree_def.key_names = model, model.key_names
         tree_def.root = record(tree_def, tree, 0, <Node>model.root, True)
     return tree_def
 
@@ -54,19 +54,37 @@ cdef TreeDef flatten(str call, str op, tree, bint in_place, TreeDef model):
 cdef inline Node record(TreeDef tree_def, tree, int depth, Node model, bint has_model):
     """Add the leaves of a subtree, and return its node; None if it is a leaf."""
     container = as_container(tree, tree_def.op)
-    if container is not None:
-        tree_def.has_fields |= container is not tree
+    if container is tree and tree is not None:
         return record_container(tree_def, container, depth, model, has_model)
+    if container is not None:
+        return record_fields(tree_def, container, depth, model, has_model)
     if model is not None:
-        raise different_structure(tree_def.call)
+        raise different_structure(tree_def, model, None)
+    if tree_def.fields_depth and isinstance(tree, str):
+        tree_def.labels = tree_def.labels or set()
+        tree_def.labels.add(len(tree_def.leaves))
     tree_def.leaves.append(tree)
     tree_def.checksum = mix(tree_def.checksum, MAX_DEPTH + depth)
     return None
 
 
+cdef Node record_fields(TreeDef tree_def, fields, int depth, Node model, bint has_model):
+    tree_def.has_fields = True
+    if fields.static:
+        tree_def.checksum = mix(tree_def.checksum, checksum_of([fields.static]))
+    tree_def.fields_depth += 1
+    cdef Node node = record_container(tree_def, fields, depth, model, has_model)
+    tree_def.fields_depth -= 1
+    return node
+
+
+cdef inline str static_text(container):
+    return container.static if type(container) is Fields else ""
+
+
 cdef object other_container(tree, str op):
-    """As ``as_container``, for any class. A Counter is a leaf, since its keys may differ."""
-    if type(tree) in array_types or is_one_value(type(tree), op) or isinstance(tree, Counter):
+    """As ``as_container``, for any class."""
+    if type(tree) in array_types or is_reduced_whole(type(tree), op):
         return None
     return tree if isinstance(tree, (list, tuple, dict)) else fields_of(tree)
 
@@ -122,8 +140,9 @@ cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint h
     cdef Node node = Node.__new__(Node)
     cdef Py_ssize_t index, length = len(tree)
     cdef int64_t names_checksum = NO_NAMES
-    if has_model and (model is None or len(model.items) != length):
-        raise different_structure(tree_def.call)
+    node.container, node.items, node.children = tree, [None] * length, [None] * length
+    if has_model and model is None:
+        raise different_structure(tree_def, None, node)
     if isinstance(tree, dict):
         node.keys, node.names, names_checksum = sort_keys(tree_def, tree)
         if len(node.keys) != length:
@@ -134,12 +153,13 @@ cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint h
     elif (fields := tuple_fields(tree)) and len(fields) == length:
         node.names = sorted(fields)
         node.keys = [fields.index(name) for name in node.names]
-    if has_model and node.names is not model.names and node.names != model.names:
-        raise different_structure(tree_def.call)
+    if has_model and (
+            len(model.items) != length or static_text(tree) != static_text(model.container)
+            or (node.names is not model.names and node.names != model.names)):
+        raise different_structure(tree_def, model, node)
     if names_checksum == NO_NAMES:
         names_checksum = checksum_of(node.names)
     tree_def.checksum = hash_node(tree_def.checksum, length, names_checksum)
-    node.items, node.children = [None] * length, [None] * length
     for index in range(length):
         item = node.items[index] = tree[index] if node.keys is None else tree[node.keys[index]]
         child = record(
@@ -147,8 +167,8 @@ cdef Node record_container(TreeDef tree_def, tree, int depth, Node model, bint h
             has_model)
         if child is not None:
             node.children[index] = child
-    node.container = tree if tree_def.in_place or isinstance(tree, (tuple, Fields)) else (
-        copy.copy(tree))
+    if not (tree_def.in_place or isinstance(tree, (tuple, Fields))):
+        node.container = copy.copy(tree)
     return node
 
 
@@ -171,8 +191,14 @@ cdef class TreeDef:
     cdef list paths(self):
         """Return where each leaf lies, such as ``['layer'][0]``."""
         if self.cached_paths is None:
-            self.cached_paths = add_paths([], self.root, "")
+            self.cached_paths = [path for path, node in walk([], self.root, "") if node is None]
         return self.cached_paths
+
+    cdef dict describe_nodes(self):
+        """Describe by their paths the containers that have more to them than their leaves show."""
+        return {
+            path: describe_node(node) for path, node in walk([], self.root, "")
+            if node is not None and (not (<Node>node).items or static_text((<Node>node).container))}
 
     cdef tuple agreed_order(self):
         """Return the leaves' indices and the checksum, once the ranks have agreed on the names."""
@@ -186,21 +212,38 @@ cdef class TreeDef:
         return refill(<Node>self.root, leaves, &taken, self.in_place)
 
 
-cdef object different_structure(str call):
-    return ValueError(f"{call}: out must have the same keys and lengths as x")
+cdef str describe_node(Node node):
+    if node is None:
+        return "no container"
+    if static := static_text(node.container):
+        return f"the pytree {static}"
+    kind = "dataclass" if type(node.container) is Fields else type(node.container).__name__
+    return f"a {kind} of length {len(node.items)}"
+
+
+cdef object different_structure(TreeDef out, Node model, Node node):
+    """The error for a node of ``out`` that is unlike the input's. None stands for a leaf."""
+    path = out.model.paths()[len(out.leaves)] if model is None else (
+        [path for path, each in walk([], out.model.root, "") if each is model][0])
+    text = f"x{path} is {describe_node(model)}, and out{path} is {describe_node(node)}"
+    if model is not None and node is not None and None not in (model.names, node.names):
+        if odd := set(model.names).symmetric_difference(node.names):
+            has, lacks = ("x", "out") if min(odd) in model.names else ("out", "x")
+            text = f"{has}{path}[{min(odd)}] is missing in {lacks}"
+    return ValueError(f"{out.call}: out must have the same keys and lengths as x, but {text}")
 
 
 cdef inline object names_or_positions(Node node):
     return range(len(node.items)) if node.names is None else node.names
 
 
-cdef list add_paths(list paths, Node node, str path):
-    if node is None:
-        paths.append(path)
-    else:
+cdef list walk(list found, Node node, str path):
+    """Add the path and the node of all that is in a subtree. A leaf's node is None."""
+    found.append((path, node))
+    if node is not None:
         for name, child in zip(names_or_positions(node), node.children):
-            add_paths(paths, child, f"{path}[{name}]")
-    return paths
+            walk(found, child, f"{path}[{name}]")
+    return found
 
 
 cdef list order_leaves(TreeDef tree_def, Node node, indices, list outline):
@@ -216,7 +259,7 @@ cdef list order_leaves(TreeDef tree_def, Node node, indices, list outline):
     for name, child in zip(names, node.children):
         lines = []
         subtrees[name] = order_leaves(tree_def, child, indices, lines), lines
-    outline.append(str(sorted(subtrees)))
+    outline.append(f"{sorted(subtrees)}{static_text(node.container)}")
     for name in sorted(subtrees):
         order += subtrees[name][0]
         outline += subtrees[name][1]

@@ -30,7 +30,7 @@ from ucomm.collectives.tasks.request cimport (
     init_reduction, outgoing, total_of)
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.buffers.buffer cimport (
-    Buffer, array_of, as_buffer, cuda_backend, is_plain, new_like, overlap, parse_buffer,
+    Buffer, array_of, as_buffer, buffer_of, cuda_backend, is_plain, new_like, overlap, parse_buffer,
     require_disjoint, result_of, type_name, views_overlap)
 from ucomm.core.buffers.serialize cimport (
     as_target, copy_payload, fill, filled_buffers, fuse, stream_dependency_of)
@@ -41,7 +41,6 @@ from ucomm.core.sys.interrupts cimport despite_interrupt
 from ucomm.core.sys.system cimport mix
 
 import functools
-from collections import Counter
 
 import numpy as np
 
@@ -99,23 +98,25 @@ cdef inline bint is_in_place_on_device(x, out) except -1:
     return out is x and type(x) is not cnp.ndarray and is_device_array(x)
 
 
-cdef inline object parse_input(CollArgs* args, x, bint is_output, bint is_leaf=False):
+cdef inline object parse_input(CollArgs* args, x, bint is_output):
     """Parse an operand and return its owner; None if it is gathered and reduced as an object."""
-    owner = parse_buffer(&args.input, x, "out" if is_output else None)
+    return for_kernel(args, x, parse_buffer(&args.input, x, "out" if is_output else None))
+
+
+cdef inline object for_kernel(CollArgs* args, x, owner):
+    """Return the owner of a parsed operand if a kernel reduces it, and None for an object."""
     if owner is None:
         return None
     if not op_suits(args.op, args.input.descriptor.dtype):
         if args.input.descriptor.dtype == OPAQUE and (
                 subclasses.own_hooks(type(x)) or array_of(owner).dtype.kind == "m"):
             return None
-        if is_leaf and is_integer_mean(args, x):
-            return None
         raise unsuitable_op(args, owner)
     args.itemsize = itemsize_of(owner)
     return owner
 
 
-cdef bint is_integer_mean(const CollArgs* args, x) except -1:
+cdef inline bint is_integer_mean(const CollArgs* args, x) except -1:
     """Whether the parsed ``x`` is a library's array of integers or booleans, and the op a mean."""
     return args.op == MEAN and op_suits(BAND, args.input.descriptor.dtype) and (
         hasattr(x, "dtype") and hasattr(x, "__floordiv__"))
@@ -338,8 +339,6 @@ def reduce_payloads(call, op, out, payloads):
         result = apply_function(op, payloads)
     elif (result := reduce_numbers(op_code(op, ALLREDUCE), payloads)) is None:
         result = object_reduce.reduce(call, op, payloads)
-        if isinstance(out, Counter) and isinstance(result, Counter):
-            dict.update(out, {key: count for key, count in result.items() if key not in out})
     return result if out is None else fill(out, result, call, True)
 
 
@@ -361,7 +360,8 @@ cdef void sign_container(Collective step, uint64_t hashed) noexcept:
 
 
 cdef enum:  # in place of a leaf's dtype
-    INTEGER_MEAN = 253  # no kernel has it, so the arrays are gathered
+    HOST_MEAN = 252  # of integers. No kernel has it, so the arrays of a dtype are gathered as one
+    DEVICE_MEAN = 253  # the same, but each array is gathered alone, and stays on its device
     TIED = 254  # an earlier leaf is the same array
 
 
@@ -379,7 +379,10 @@ cdef class ContainerReduction:
     cdef TreeDef given, wanted  # x, and the container of the results
     cdef list inputs  # each leaf's owner; None if it is no array for a kernel
     cdef list outputs  # each result's owner; or for another leaf what it fills, or None
-    cdef bytearray dtypes  # each leaf's: a kernel's, OPAQUE or INTEGER_MEAN
+    cdef bytearray dtypes  # each leaf's: a kernel's, OPAQUE, HOST_MEAN or DEVICE_MEAN
+    cdef dict integers  # by index, the Buffer of each leaf of the last two kinds
+    cdef list alone  # the indices of the OPAQUE and DEVICE_MEAN leaves, in the ranks' common order
+    cdef list packs  # for each dtype among the HOST_MEAN leaves, their indices
     cdef dict ties  # for each array that is in x and out more than once, one of its indices
     cdef bint are_plain  # all outputs are, so the result needs no work
 
@@ -397,10 +400,13 @@ cdef class ContainerReduction:
             for index in range(count):
                 leaf, target = leaves[index], targets[index] if has_out else None
                 parse_once = is_in_place_on_device(leaf, target)
-                self.args.input.descriptor.dtype = OPAQUE
-                input = parse_input(&self.args, leaf, parse_once, True)
+                input = parse_buffer(&self.args.input, leaf, "out" if parse_once else None)
+                if input is not None and is_integer_mean(&self.args, leaf):
+                    dtypes[index] = self.add_integers(index, buffer_of(&self.args.input, input))
+                    input = None
+                else:
+                    dtypes[index], input = OPAQUE, for_kernel(&self.args, leaf, input)
                 if input is None:
-                    dtypes[index] = INTEGER_MEAN if is_integer_mean(&self.args, leaf) else OPAQUE
                     output = self.outputs[index] = self.parse_object(leaf, target, dtypes[index])
                     if type(output) is Buffer:
                         written[index] = output
@@ -430,6 +436,13 @@ cdef class ContainerReduction:
                 named += filled_buffers(self.outputs[index], f"out{paths[index]}")
             require_disjoint(named, self.named("x", read), kind_name(self.args.kind))
         return 0
+
+    cdef int add_integers(self, Py_ssize_t index, Buffer buffer) except -1:
+        """Note an integer array whose mean is wanted, and return its kind."""
+        if self.integers is None:
+            self.integers = {}
+        self.integers[index] = buffer
+        return HOST_MEAN if buffer.device_buffer is None else DEVICE_MEAN
 
     cdef int find_ties(self, list written, list read) except -1:
         """Find the leaves that repeat another in both x and out, and take them off the lists."""
@@ -477,9 +490,8 @@ cdef class ContainerReduction:
         """
         cdef list inputs = self.inputs, outputs = self.outputs
         cdef bytearray dtypes = self.dtypes
-        cdef cnp.ndarray array
+        cdef Buffer buffer
         cdef Py_ssize_t index
-        cdef int axis
         if order is not None:
             inputs, outputs = [inputs[each] for each in order], [outputs[each] for each in order]
             dtypes = bytearray([dtypes[each] for each in order])
@@ -491,14 +503,15 @@ cdef class ContainerReduction:
         cdef uint64_t present = 0  # a bit for each dtype
         for index in range(len(inputs)):
             hashed = mix(hashed, codes[index])
-            if codes[index] in (OPAQUE, INTEGER_MEAN):
+            if codes[index] == OPAQUE:
                 has_objects = True
+            elif codes[index] in (HOST_MEAN, DEVICE_MEAN):
+                has_objects = True
+                buffer = self.integers[index if order is None else order[index]]
+                hashed = hash_shape(mix(hashed, buffer.view.descriptor.dtype), buffer.array)
             elif codes[index] != TIED:
                 present |= <uint64_t>1 << codes[index]
-                array = array_of(inputs[index])
-                hashed = mix(hashed, array.ndim)
-                for axis in range(array.ndim):
-                    hashed = mix(hashed, array.shape[axis] + 1)
+                hashed = hash_shape(hashed, array_of(inputs[index]))
         cdef list steps = []
         cdef int dtype
         for dtype in range(DTYPE_COUNT):
@@ -506,7 +519,7 @@ cdef class ContainerReduction:
                 steps.append(self.reduce_arrays(
                     of_dtype(inputs, codes, dtype), of_dtype(outputs, codes, dtype), dtype))
         if not steps or has_objects:
-            steps.append(self.gather_objects(self.object_indices(order)))
+            steps.append(self.gather_objects(order))
         for step in steps:
             sign_container(step, hashed)
         return steps
@@ -530,20 +543,20 @@ cdef class ContainerReduction:
         return hashed
 
     def outline(self):
-        """Describe each leaf by its path, for the message of a mismatch."""
-        paths, texts = self.given.paths(), {}
+        """Describe the tree's parts by their paths, for the message of a mismatch."""
+        paths = self.given.paths()
+        texts = {f"x{path}": text for path, text in self.given.describe_nodes().items()}
         for index, leaf in enumerate(self.given.leaves):
             buffer = None if self.dtypes[index] == OPAQUE else as_buffer(leaf)
             text = (
                 f"a {type_name(buffer)} array of shape {np.shape(buffer.array)}"
                 if buffer is not None else "None" if leaf is None else "a number or object")
+            if self.dtypes[index] == DEVICE_MEAN:
+                text += " on a device"
             if self.ties and self.ties.get(index, index) != index:
                 text += f" that is filled together with x{paths[self.ties[index]]}"
             texts[f"x{paths[index]}"] = text
         return texts
-
-    cdef list object_indices(self, list order):
-        return [index for index in order or range(len(self.inputs)) if self.inputs[index] is None]
 
     cdef Reduction reduce_arrays(self, list inputs, list outputs, int dtype):
         cdef CollArgs* args = &self.args
@@ -556,9 +569,22 @@ cdef class ContainerReduction:
         args.returns_output = False
         return init_reduction(self.team, args, input, output, None)
 
-    cdef OperandGather gather_objects(self, list indices):
-        cdef OperandGather step = gather_operands(
-            self.team, &self.args, [self.given.leaves[index] for index in indices], list)
+    cdef OperandGather gather_objects(self, list order):
+        """Return the gather of a list: the leaves that travel ``alone``, and then the ``packs``."""
+        cdef dict by_dtype = {}
+        indices = [each for each in order or range(len(self.inputs)) if self.inputs[each] is None]
+        self.alone = []
+        for index in indices:
+            if self.dtypes[index] == HOST_MEAN:
+                dtype = (<Buffer>self.integers[index]).view.descriptor.dtype
+                by_dtype.setdefault(dtype, []).append(index)
+            else:
+                self.alone.append(index)
+        self.packs = list(by_dtype.values())
+        payload = [self.given.leaves[index] for index in self.alone] + [
+            np.concatenate([array_of(self.integers[index]) for index in pack], axis=None)
+            for pack in self.packs]
+        cdef OperandGather step = gather_operands(self.team, &self.args, payload, list)
         outputs = [self.outputs[index] for index in indices]
         buffers = [output for output in outputs if type(output) is Buffer]
         if any([isinstance(output, (list, tuple, dict)) for output in outputs]):
@@ -568,26 +594,60 @@ cdef class ContainerReduction:
             wait_for_device(step, fuse(buffers))
         return step
 
-    cdef object result(self, order, gathered):
+    cdef object result(self, gathered):
         if not self.operands:
             return None
         cdef list leaves = [
             result_of(output) if type(output) is Buffer else output for output in self.outputs]
         if gathered is not None:
-            for position, index in enumerate(self.object_indices(order)):
+            for position, index in enumerate(self.alone):
                 leaves[index] = self.reduce_leaf(
                     index, leaves[index], [theirs[position] for theirs in gathered])
+            for position, pack in enumerate(self.packs, len(self.alone)):
+                self.unpack_means(pack, [theirs[position] for theirs in gathered], leaves)
         return self.wanted.rebuild(leaves)
 
-    cdef object reduce_leaf(self, Py_ssize_t index, out, list operands):
-        cdef str call = f"{kind_name(self.args.kind)} of x{self.given.paths()[index]}"
-        if self.dtypes[index] != INTEGER_MEAN:
-            return reduce_payloads(call, OP_NAMES[self.args.op], out, operands)
+    cdef str call_of(self, Py_ssize_t index):
+        return f"{kind_name(self.args.kind)} of x{self.given.paths()[index]}"
+
+    cdef bint keeps_dtype(self, Py_ssize_t index) except -1:
         target = self.outputs[index]
-        keeps_dtype = type(target) is Buffer and op_suits(
-            BAND, (<Buffer>target).view.descriptor.dtype)
-        mean = object_reduce.mean_of_integers(call, operands, keeps_dtype)
-        return mean if out is None else fill(out, mean, call, True)
+        return type(target) is Buffer and op_suits(BAND, (<Buffer>target).view.descriptor.dtype)
+
+    cdef object reduce_leaf(self, Py_ssize_t index, out, list operands):
+        cdef str call = self.call_of(index)
+        if self.dtypes[index] == DEVICE_MEAN:
+            result = object_reduce.mean_of_integers(operands, self.keeps_dtype(index))
+        elif self.given.labels and index in self.given.labels:
+            result = object_reduce.common_label(call, operands)
+        else:
+            return reduce_payloads(call, OP_NAMES[self.args.op], out, operands)
+        return result if out is None else fill(out, result, call, True)
+
+    cdef int unpack_means(self, list pack, list operands, list leaves) except -1:
+        """Take the mean of the ranks' packs, and give each of the ``leaves`` in it its part."""
+        cdef dict means = {}
+        cdef Py_ssize_t start = 0, stop
+        cdef Buffer buffer
+        for index in pack:
+            buffer, keeps_dtype = self.integers[index], self.keeps_dtype(index)
+            if keeps_dtype not in means:
+                means[keeps_dtype] = object_reduce.mean_of_integers(operands, keeps_dtype)
+            stop = start + cnp.PyArray_SIZE(buffer.array)
+            mean = means[keeps_dtype][start:stop].reshape((<object>buffer.array).shape)
+            start = stop
+            leaves[index] = (
+                host_arrays.present(mean.copy(), buffer.view.descriptor.form, False, False)
+                if leaves[index] is None else fill(leaves[index], mean, self.call_of(index), True))
+        return 0
+
+
+cdef inline uint64_t hash_shape(uint64_t hashed, cnp.ndarray array) noexcept:
+    cdef int axis
+    hashed = mix(hashed, array.ndim)
+    for axis in range(array.ndim):
+        hashed = mix(hashed, array.shape[axis] + 1)
+    return hashed
 
 
 cdef list of_dtype(list leaves, const unsigned char* dtypes, int dtype):
@@ -634,20 +694,20 @@ cdef Collective init_container(ContainerReduction container, out):
     cdef list steps = container.steps(None, given.checksum)
     if len(steps) > 1 or type(steps[0]) is not Reduction or not container.are_plain or (
             container.wanted.has_fields):  # whose constructors may read the arrays
-        return new_composite(team, args.kind, args.root, run_steps(container, None, steps))
+        return new_composite(team, args.kind, args.root, run_steps(container, steps))
     # One step fills arrays that exist already, so its result can be made now.
-    (<Reduction>steps[0]).value = container.result(None, None) if out is None else out
+    (<Reduction>steps[0]).value = container.result(None) if out is None else out
     return steps[0]
 
 
-def run_steps(ContainerReduction container, order, list steps):
+def run_steps(ContainerReduction container, list steps):
     for step in steps:
         gathered = yield step
-    return despite_interrupt(lambda: container.result(order, gathered))
+    return despite_interrupt(lambda: container.result(gathered))
 
 
 def compare_keys_first(ContainerReduction container, comparison):
     despite_interrupt(functools.partial(container.given.key_names.agree, (yield comparison)))
     order, checksum = despite_interrupt(lambda: container.given.agreed_order())
     steps = despite_interrupt(lambda: container.steps(order, checksum))
-    return (yield from run_steps(container, order, steps))
+    return (yield from run_steps(container, steps))

@@ -32,6 +32,7 @@ from ucomm.core.sys.interrupts cimport is_interrupt
 import array as stdlib_array
 import pickle
 import struct
+from collections import Counter
 
 import numpy as np
 
@@ -675,6 +676,8 @@ cdef object fill_container(out, value, str call, str name):
     whole = value
     if not has_plain_type:
         value = in_order_of_fields(out, value, call, name)
+        if isinstance(out, Counter) and isinstance(value, Counter) and out.keys() < value.keys():
+            dict.update(out, {key: 0 for key in value if key not in out})
     if out.keys() != value.keys() if keyed else len(out) != len(value):
         what = f"keys {list(value)}, but {name} has {list(out)}" if keyed else (
             f"{len(value)} items, but {name} has {len(out)}")
