@@ -1,4 +1,6 @@
-"""The launcher's last line, for programs whose tracebacks PyTorch writes."""
+"""The launcher's last line, for exception groups and for tracebacks that PyTorch writes."""
+
+import traceback
 
 import pytest
 
@@ -19,6 +21,29 @@ def test_the_exception_is_found_among_pytorchs_other_output():
     }
     verdict = "rank 1 exited with status 1: ValueError: boom (rank 0 also failed)"
     assert find_root_cause([(0, 1, 0.0), (1, 1, 1.0)], tails, {}) == (1, verdict)
+
+
+def thrown(error, cause=None):
+    try:
+        raise error from cause
+    except Exception:
+        return error
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank0]: "])
+def test_an_exception_group_is_shown_with_its_first_member(prefix):
+    member = thrown(ValueError("boom"), thrown(KeyError("cause")))
+    inner = thrown(ExceptionGroup("inner", [member, OSError()]))
+    summary = "ExceptionGroup: tasks (1 sub-exception), first ValueError: boom"
+    for error, text in [
+        (thrown(ExceptionGroup("tasks", [member])), summary),
+        (thrown(ExceptionGroup("tasks", [ValueError("boom")]), thrown(OSError())), summary),
+        (thrown(ExceptionGroup("tasks", [inner])), summary),
+        (thrown(OSError("later"), inner), "OSError: later"),
+    ]:
+        lines = "".join(traceback.format_exception(error)).splitlines(keepends=True)
+        tail = "".join(prefix + line for line in lines).encode()
+        assert find_root_cause([(0, 1, 0.0)], {0: tail}, {})[1].endswith(f"status 1: {text}")
 
 
 @pytest.mark.libraries

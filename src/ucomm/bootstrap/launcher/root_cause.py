@@ -11,6 +11,10 @@ _SECONDARY_FAILURE = re.compile(
     rb"RankFailedError|has aborted the job|gloo/transport/.*Connection (?:closed|reset) by peer"
 )
 _TORCH_PREFIX = re.compile(rb"\[rank\d+\]: \Z")  # PyTorch starts each line of a traceback with it
+# A traceback's first line. Those of a group's members stand behind a margin, and do not count.
+_HEADER = re.compile(
+    rb"(?:  \+ Exception Group |(?<!\| )(?<!Group ))" + re.escape(TRACEBACK_HEADER)
+)
 _MESSAGE_LINES = 8
 _MESSAGE_CHARACTERS = 200
 
@@ -77,13 +81,27 @@ def _raised_but_was_killed(
 
 def _final_exception(tail: bytes) -> str:
     """The exception's own line, if the output ends with a traceback."""
-    before, header, traceback = tail.rpartition(TRACEBACK_HEADER)
-    lines = traceback.splitlines()
-    if prefix := _TORCH_PREFIX.search(before):
+    header = max(_HEADER.finditer(tail), key=lambda found: found.start(), default=None)
+    if header is None:
+        return ""
+    lines = tail[header.end() :].splitlines()
+    if prefix := _TORCH_PREFIX.search(tail[: header.start()]):
         lines = [line.removeprefix(prefix[0]) for line in lines if line.startswith(prefix[0])]
-    lines = [line for line in lines if line and not line.startswith(b" ")]
+    summary = [_summarize_group(lines)] if header[0] != TRACEBACK_HEADER else []
+    lines = summary + [line for line in lines if line and not line.startswith(b" ")]
     # Much output after a traceback means that the program went on. PyTorch marks only fatal ones.
-    if not (header and lines) or (len(lines) > _MESSAGE_LINES and not prefix):
+    if not lines or (len(lines) > _MESSAGE_LINES and not prefix):
         return ""
     text = lines[0].decode(errors="replace")
     return text if len(text) <= _MESSAGE_CHARACTERS else f"{text[:_MESSAGE_CHARACTERS]}..."
+
+
+def _summarize_group(lines: list[bytes]) -> bytes:
+    """An exception group's own line, and that of its first member that is no group."""
+    found: list[bytes] = []
+    for part in re.split(rb"(?m)^ +\+-.*", b"\n".join(lines)):
+        # The last traceback is the member's own, and the others are those of its causes.
+        own = re.search(rb"(?m)^ +\| (\S.*)", part.rpartition(TRACEBACK_HEADER)[2])
+        if own and not (found and re.search(rb"\(\d+ sub-exceptions?\)", part)):
+            found.append(own[1])
+    return b", first ".join(found[:2])
