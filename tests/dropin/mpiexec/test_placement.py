@@ -120,11 +120,38 @@ def test_a_batch_jobs_allocation_is_the_default(monkeypatch, tmp_path, variables
     assert [*map(layout, lines)] == ["aab", "aa", "ab", "aba", "aab", "b", "...."]
 
 
+def test_open_mpis_hosts_must_lie_within_an_allocation(monkeypatch, tmp_path):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "a,b,c")
+    monkeypatch.setenv("SLURM_TASKS_PER_NODE", "2,3,1")
+    (tmp_path / "large").write_text("c slots=4\na slots=5\n")
+    for line, expected in {
+        "--host b,a": "ba",
+        "--host b:2": "bb",
+        "--host me@B.lab,192.0.2.7": "b7",
+        "--hostfile large": "caa",
+        "--hostfile large --oversubscribe": "ccccaaaaa",
+        "--hostfile even --host c": "c",
+        "--host z -rmk user": "z",
+        "-hosts z,b:4": "zbbbb",
+    }.items():
+        assert layout(line) == expected, line
+    (tmp_path / "other").write_text("b\nz\n")
+    for line, text in {
+        "--host b,z": "host z is not in this job's allocation",
+        "--hostfile other": "host z is not in this job's allocation",
+        "--host b:4": "host b is given more slots",
+        "--host c,c": "host c is given more slots",
+    }.items():
+        with pytest.raises(ConfigError, match=text):
+            layout(line)
+
+
 def test_slurms_only_node_is_this_host_under_any_name(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_NODELIST", "alias")
     monkeypatch.setenv("SLURMD_NODENAME", "alias")
     monkeypatch.setenv("SLURM_TASKS_PER_NODE", "3")
     assert layout("") == "..."
+    assert layout("--host alias,localhost") == "st"
 
 
 def test_slurms_ranges_and_counts_are_expanded_and_checked(monkeypatch):

@@ -111,7 +111,7 @@ def local_names(names: list[str]) -> set[str]:
     """The names that clearly mean this host, and so need no ssh. No name service is asked."""
     own = os.uname().nodename.lower()
     known = {"localhost", own, own.partition(".")[0], *(each.ip for each in list_interfaces())}
-    return {name for name in names if name.lower() in known or (_as_ip(name) and is_loopback(name))}
+    return {name for name in names if name.lower() in known or (as_ip(name) and is_loopback(name))}
 
 
 def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str, list[int]]:
@@ -123,7 +123,8 @@ def merge_aliases(rank_map: dict[str, list[int]], aliases: set[str]) -> dict[str
     return {name: sorted(ranks) for name, ranks in merged.items()}
 
 
-def _as_ip(text: str) -> str | None:
+def as_ip(text: str) -> str | None:
+    """The usual spelling of an IP address; None for any other text."""
     try:
         return str(ipaddress.ip_address(text))
     except ValueError:
@@ -189,10 +190,10 @@ def _parse_host(entry: str) -> Host:
 
 def _split_name(location: str) -> tuple[str, list[str]]:
     """Split ``host:field:field`` into the host, which may be an IPv6 address, and the fields."""
-    if ip := _as_ip(location):
+    if ip := as_ip(location):
         return ip, []
     if bracketed := re.fullmatch(r"\[([^]]*)\](?::(.*))?", location):
-        if ip := _as_ip(bracketed[1]):
+        if ip := as_ip(bracketed[1]):
             return ip, (bracketed[2] or "").split(":")
     elif "::" in location or location.count(":") > 6:
         raise ValueError("an IPv6 address with a count is written '[address]:4'")

@@ -48,11 +48,43 @@ class Placement:
     def _listed_hosts(self, section: Section) -> list[Host]:
         """The hosts that a section names. As in Open MPI, a list overrides a hostfile."""
         if "hosts" in section:
-            return hostfile.parse_hosts(",".join(section.all("hosts")))
+            hosts = hostfile.parse_hosts(",".join(section.all("hosts")))
+            return self._within_allocation(hosts, is_list=True)
         return self._hosts_in_files(section)
 
     def _hosts_in_files(self, section: Section) -> list[Host]:
-        return [host for path in section.all("hostfile") for host in self._read(path)]
+        hosts = [host for path in section.all("hostfile") for host in self._read(path)]
+        return self._within_allocation(hosts, is_list=False)
+
+    def _within_allocation(self, hosts: list[Host], *, is_list: bool) -> list[Host]:
+        """Limit hosts to a batch job's nodes and slots, as Open MPI does.
+
+        A hostfile's surplus slots are dropped, and a list's are refused.
+        """
+        allocation = self._allocation() if hosts and self._as_open_mpi else []
+        if not allocation:
+            return hosts
+        node_of = _nodes_by_name([host.name for host in hosts + allocation])
+        left: Counter[str] = Counter()
+        for host in allocation:
+            left[node_of[host.name]] += host.slots
+        remedy = "to ignore the allocation, give -rmk user"
+        for host in hosts:
+            node = node_of[host.name]
+            if not node:
+                continue
+            if node not in left:
+                raise ConfigError(f"host {host.name} is not in this job's allocation; {remedy}")
+            if "oversubscribe" in self._policy.qualifiers or self._policy.map_by == "seq":
+                continue
+            if is_list and host.slots > left[node]:
+                raise ConfigError(
+                    f"host {host.name} is given more slots than it has in this job's allocation; "
+                    f"add --oversubscribe, or {remedy}"
+                )
+            host.slots = min(host.slots, left[node])
+            left[node] -= host.slots
+        return hosts
 
     def _shared_hosts(self, sections: list[Section], lists: list[list[Host]]) -> list[Host]:
         """The hosts that the options give to the programs without a list of their own."""
@@ -155,6 +187,16 @@ class Placement:
             if len(chosen) == size:
                 break
         return chosen
+
+
+def _nodes_by_name(names: list[str]) -> dict[str, str]:
+    """A key that a node's names share. It is empty for an address, which may be any node's."""
+    local = hostfile.local_names(names) | {os.environ.get("SLURMD_NODENAME")}
+    nodes = {}
+    for name in names:
+        host = (os.uname().nodename if name in local else name.rpartition("@")[2]).lower()
+        nodes[name] = "" if hostfile.as_ip(host) else host.partition(".")[0]
+    return nodes
 
 
 def _joined(hosts: list[Host]) -> list[Host]:
