@@ -17,13 +17,14 @@ from ucomm.info import limits, links
 from ucomm.info.ucx import Ucx
 
 
-def test_the_command_shows_the_ucx_that_ranks_load_and_hides_the_token():
+def test_the_command_shows_the_ucx_that_ranks_load_and_hides_the_token(python):
     command = [Path(sys.executable).with_name("ucomm"), "info"]
     environment = clean_environment(UCOMM_TOKEN="hunter2", UCX_NET_DEVICES="lo")
     text = subprocess.check_output(command, env=environment, text=True, timeout=60)
 
-    assert ucomm.Comm  # which loads UCX here
-    assert re.search(r"Library +(.*)", text)[1] in Path("/proc/self/maps").read_text()
+    # Not this process, into which a plugin or an earlier test may have loaded an MPI's own UCX
+    rank = python("import ucomm; ucomm.world(); print(open('/proc/self/maps').read())")
+    assert re.search(r"Library +(.*)", text)[1] in rank.succeed()
     for line in rf"ucomm +{ucomm.__version__},", r"Version +1\.\d+", r"tcp +lo$", r"sysv +memory":
         assert re.search(rf"^  {line}", text, re.MULTILINE), text
     assert re.search(r"Device arrays +(yes|no: \w+)", text)
