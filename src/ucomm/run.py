@@ -7,6 +7,7 @@ import sys
 from ucomm import dropin
 from ucomm._util import env_vars
 from ucomm._util.format import parse_natural
+from ucomm._util.interpreter import split_switches
 from ucomm.bootstrap.launcher.cpu_binding import BIND_POLICIES
 from ucomm.bootstrap.launcher.job import Launcher
 from ucomm.bootstrap.launcher.job_spec import (
@@ -18,6 +19,7 @@ from ucomm.bootstrap.launcher.job_spec import (
     JobSpec,
 )
 from ucomm.bootstrap.launcher.output import OutputStyle, print_error
+from ucomm.dropin.command_checks import refuse_losing_the_hook, refuse_real_mpi
 from ucomm.errors import Error
 
 _USAGE = "ucomm.run -n N [options] (script.py | -m module | -c code | executable) [arguments]"
@@ -143,7 +145,8 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
 
 def _names_code(word: str) -> bool:
     """Whether a word is Python's ``-m`` or ``-c``, perhaps behind switches, as in ``-um``."""
-    return word.startswith("-") and word[1:].lstrip(_PYTHON_SWITCHES).startswith(("m", "c"))
+    switches, option = split_switches(word)
+    return option.startswith(("m", "c")) and not switches.strip(_PYTHON_SWITCHES)
 
 
 def _given(options: argparse.Namespace, *flags: str) -> list[str]:
@@ -167,7 +170,7 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
     os.environ.update(variables)  # the launcher reads some of them too
     command = _command(options.program, options.python_options or [])
     if options.mpi4py:
-        dropin.refuse_losing_the_hook(command, "--env")
+        refuse_losing_the_hook(command, "--env")
     if command[:2] != [sys.executable, "-u"]:
         variables.setdefault("PYTHONUNBUFFERED", "1")  # for any Python that it is, or starts
     spec = JobSpec(
@@ -184,7 +187,7 @@ def _make_launcher(options: argparse.Namespace) -> Launcher:
         store=options.store or "",
     )
     if spec.size * (options.nnodes or 1) > 1:
-        dropin.refuse_real_mpi(command[0], os.environ)
+        refuse_real_mpi(command[0], os.environ)
     if _given(options, "--nnodes", "--node-rank"):
         return _node_launcher(spec, options)
     return Launcher(spec)
@@ -295,10 +298,10 @@ def _command(program: list[str], python_options: list[str]) -> list[str]:
         raise _UsageError("give a script, -m module, -c code or an executable to run")
     name, *arguments = program
     if _names_code(name):
-        rest = name[1:].lstrip(_PYTHON_SWITCHES)
+        switches, rest = split_switches(name)
         if len(rest) == 1 and not arguments:
             raise _UsageError(f"-{rest} needs a value")
-        python_options = [*python_options, *(f"-{each}" for each in name[1 : -len(rest)])]
+        python_options = [*python_options, *(f"-{each}" for each in switches)]
         program = [f"-{rest}", *arguments]
     elif executable := _find_executable(name):
         if python_options:
@@ -311,12 +314,7 @@ def _command(program: list[str], python_options: list[str]) -> list[str]:
 def _find_executable(name: str) -> str | None:
     """The path of the executable that a name means; None if it is for Python to run."""
     if os.path.isfile(name):
-        if name.endswith(".py") or not os.access(name, os.R_OK | os.X_OK):
-            return None
-        with open(name, "rb") as file:
-            first = file.readline(256)
-        is_other = first.startswith(b"\x7fELF") or (first[:2] == b"#!" and b"python" not in first)
-        return os.path.abspath(name) if is_other else None
+        return None if _is_for_python(name) else os.path.abspath(name)
     if _has_main(name) if os.path.isdir(name) else os.path.exists(name):
         return None
     from importlib.util import find_spec
@@ -327,6 +325,27 @@ def _find_executable(name: str) -> str | None:
     is_module = name.isidentifier() and name != "__main__" and find_spec(name)
     hint = f"; to run the module, write -m {name}" if is_module else ""
     raise _UsageError(f"there is no script {name!r}, and no such executable on the PATH{hint}")
+
+
+def _is_for_python(path: str) -> bool:
+    """Whether a file is for Python to run, rather than an executable or a shell script."""
+    is_shell_script = path.endswith((".sh", ".bash"))
+    if is_shell_script and not os.access(path, os.X_OK):
+        raise _UsageError(f"{path!r} is not executable; use chmod +x, or run 'bash {path}'")
+    if path.endswith((".py", ".pyc", ".pyz")) or not os.access(path, os.R_OK | os.X_OK):
+        return True
+    with open(path, "rb") as file:
+        first = file.readline(256)
+        if first.startswith(b"#!"):
+            return b"python" in first
+        if first.startswith(b"\x7fELF") or is_shell_script:
+            return False
+        text = first + file.read()
+    try:
+        compile(text, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError):
+        return b"\0" in text  # as in a zip file
+    return True
 
 
 def _has_main(folder: str) -> bool:

@@ -4,6 +4,7 @@ own. tests/test_samples.py trains with the recipes of docs/training.md."""
 import sys
 
 import pytest
+from support.jobs import TESTS
 from support.networks import ISOLATED
 
 pytestmark = [pytest.mark.libraries, pytest.mark.slow]
@@ -69,11 +70,44 @@ def test_a_ranks_child_is_alone_and_its_launchers_form_groups_of_their_own(launc
     assert sorted(word for word in job.out.split() if "/" in word) == groups
 
 
+def test_frameworks_train_as_one_job_without_being_told(launch, tmp_path):
+    code = """
+        import accelerate, lightning, transformers
+        from support.training import *
+
+        assert lightning.Fabric().world_size == 2 and lightning.Fabric(devices=1).world_size == 1
+        module, loader = lightning_regression()
+        strategy = lightning.pytorch.strategies.DDPStrategy(process_group_backend="ucomm")
+        assert lightning.Trainer(devices="auto", logger=False).world_size == 2
+        lightning.Trainer(strategy=strategy, max_epochs=1).fit(module, loader)
+        check(module, regression_alone())
+
+        accelerator = accelerate.Accelerator()
+        model, optimizer, loader = accelerator.prepare(*regression())
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            accelerator.backward(loss(model(inputs), targets))
+            optimizer.step()
+        check(model, regression_alone())
+
+        model, dataset = language_model()
+        arguments = transformers.TrainingArguments("checkpoints")
+        transformers.Trainer(model, arguments, train_dataset=dataset).train()
+        check(model, language_model_alone(arguments))
+    """
+    environment = OFFLINE | {"PYTHONPATH": str(TESTS)}
+    job = launch(2, code, before=ISOLATED, env=environment, cwd=tmp_path).finish()
+    assert job.returncode == 0 and "separate copy" not in job.err, job.err
+
+
+SWEEP = "import accelerate, ucomm; ucomm.world(); assert accelerate.Accelerator().num_processes < 2"
+
+
 @pytest.mark.parametrize(
     ("code", "remedy"),
     [
-        ("import accelerate; accelerate.Accelerator()", "cpu=True"),
-        ("if rank == 0: import lightning; lightning.Trainer(logger=False)", "devices="),
+        (SWEEP, "cpu=True"),
+        ("if rank == 0: import lightning; lightning.Trainer(devices=1, logger=False)", "devices="),
     ],
 )
 def test_a_framework_that_runs_as_separate_copies_is_reported(launch, code, remedy):

@@ -64,14 +64,45 @@ def ancestors() -> list[int]:
 
 def was_started_with(pid: int, settings: dict[str, str]) -> bool | None:
     """Whether a process was started with these variables; None if it is gone or another user's."""
-    wanted = {os.fsencode(f"{name}={value}") for name, value in settings.items()}
-    environment = _read(pid, "environ")
-    return wanted <= set(environment.split(b"\0")) if environment else None
+    given = environment(pid)
+    return settings.items() <= given.items() if given else None
 
 
 def command_line(pid: int) -> bytes:
     """A process's arguments, or the title that it has given itself; empty if it is not seen."""
     return _read(pid, "cmdline")
+
+
+def executable(pid: int) -> str:
+    """The path of the program that a process runs; empty if it is not seen."""
+    try:
+        return os.readlink(f"/proc/{pid}/exe")
+    except OSError:
+        return ""
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that a process was started with; none if it is not seen."""
+    entries = (entry.partition("=") for entry in os.fsdecode(_read(pid, "environ")).split("\0"))
+    return {name: value for name, equals, value in entries if equals}
+
+
+def memory_map(pid: int) -> bytes:
+    """The list of what a process has mapped, with the files' paths; empty if it is not seen."""
+    return _read(pid, "maps")
+
+
+def descendants(root: int) -> list[int]:
+    """The processes below one, but for orphans. The cost does not grow with the host's others."""
+    found = [root]
+    for pid in found:
+        try:
+            threads = os.listdir(f"/proc/{pid}/task")
+        except OSError:
+            continue
+        for thread in threads:
+            found += map(int, _read(pid, f"task/{thread}/children").split())
+    return found[1:]
 
 
 def is_in_foreground(pid: int) -> bool:

@@ -123,6 +123,10 @@ def _join_from_environment() -> Team:
     warn_of_unknown()
     info = read_rank_info()
     if info is None:
+        if env_vars.LAUNCHER_STORE in os.environ:
+            from ucomm.bootstrap.wireup.copies import note_job_of_one
+
+            note_job_of_one()
         _secure_descriptors(0, 1)
         team = _join(None, 0, 1, None)
     else:

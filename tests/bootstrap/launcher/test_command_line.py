@@ -99,6 +99,22 @@ def test_ranks_may_be_executables_but_a_python_script_gets_this_python(start, tm
         assert start("-m", "ucomm.run", "-n", 2, *program, cwd=tmp_path).succeed() == "2\n2\n"
 
 
+def test_a_shell_script_needs_no_first_line(start, tmp_path):
+    for name, text in {"job": "echo $1 $UCOMM_SIZE", "job.sh": "pwd", "tool": "print(7)"}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    for line, output in {
+        "ucomm.run -n 1 ./job a": "a 1",
+        "ucomm.run -n 1 job.sh": tmp_path,
+        "ucomm.run -n 1 tool": 7,
+        "ucomm mpiexec -n 1 ./job a": "a 1",
+    }.items():
+        assert start("-m", *line.split(), cwd=tmp_path).succeed() == f"{output}\n"
+    (tmp_path / "job.sh").chmod(0o644)
+    refused = start("-m", "ucomm.run", "-n", 1, "job.sh", cwd=tmp_path).finish()
+    assert refused.returncode == 2 and "chmod +x" in refused.err
+
+
 def test_help_lists_the_options(capfd):
     assert main(["--help"]) == 0
     assert {"-n", "--label", "--bind", "--grace"} <= set(capfd.readouterr().out.split())

@@ -182,6 +182,25 @@ def test_a_rank_can_start_another_rank_by_hand(launch):
 SHOW = "from ucomm.bootstrap.wireup.environment import *; i = read_rank_info(); print(i and i.size)"
 
 
+WRAPPER = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
+
+
+def test_the_program_that_ends_a_pythons_command_line_is_the_rank(start, tmp_path):
+    (tmp_path / "show.py").write_text(f"{SHOW}; import os; print(os.getenv('PMI_SIZE'))")
+    launcher = "-m", "ucomm.run", "--mpi4py", "-n", "1"
+    program = sys.executable, "-W", "error", "show.py", "-c", "a b"
+    shell = "sh", "-c", '"$@"; true', "sh"
+    by_name = "import subprocess, sys; subprocess.run([sys.executable, '-um', *sys.argv[1:]])"
+    for command, output in [
+        (("-c", WRAPPER, *shell, sys.executable, "-c", WRAPPER, *program), "1 1"),
+        (("-c", by_name, "show"), "1 1"),
+        (("-c", f"import ucomm; ucomm.world(); {WRAPPER}", *program), "None None"),
+        (("-c", f"import os; os.putenv('RANK', '5'); {WRAPPER}", *program), "None None"),
+    ]:
+        assert start(*launcher, *command, cwd=tmp_path).succeed().split() == output.split()
+    assert start("-c", WRAPPER, *program, cwd=tmp_path, env=BY_HAND).succeed() == "3\nNone\n"
+
+
 @pytest.mark.parametrize("flags", [[], ["--mpi4py"]])
 def test_an_mpiexec_inside_a_wrapper_outranks_ucomm_run(start, flags):
     script = 'PMI_FD=9 PMI_RANK=1 PMI_SIZE=3 "$@"; "$@"; true'

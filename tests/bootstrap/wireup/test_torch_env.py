@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 
 import pytest
 
@@ -29,6 +30,7 @@ def test_only_the_launchers_variables_lead_to_the_job(monkeypatch, url, chosen, 
     add_launcher_variables(environment, chosen, Node(0, 1, "127.0.0.1", 7), [0, 1], 2)
     monkeypatch.setattr(os, "environ", environment | changed)
     monkeypatch.setattr(atexit, "register", lambda *_: None)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     handlers = dict.fromkeys(["env", "tcp", "file"], lambda url: "torch")
     prefer_job_store(handlers, lambda url: "job")
     assert handlers[url.partition(":")[0]](url) == store

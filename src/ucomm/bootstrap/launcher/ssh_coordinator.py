@@ -16,6 +16,7 @@ from typing import Any
 from ucomm._util import env_vars, processes
 from ucomm._util.format import name_ranks
 from ucomm._util.timeouts import failure_seconds
+from ucomm.bootstrap.launcher.copy_watch import CopyWatch
 from ucomm.bootstrap.launcher.job_spec import JobSpec
 from ucomm.bootstrap.launcher.mux import INPUT, output_streams, poll_once
 from ucomm.bootstrap.launcher.ssh import SshSession, ssh_command
@@ -77,6 +78,8 @@ class SshCoordinator:
         signals = _signal_pipe()
         try:
             self._start_proxies(outputs)
+            copy_watch = CopyWatch(self._spec, self._store, self._token, {}, speaks=True)
+            copy_watch.start()
             deadline = time.monotonic() + _START_SECONDS
             while self._has_work() and os.getppid() == self._launcher:
                 entries = [each for host in self._hosts for each in host.poll_entries()]
@@ -86,6 +89,8 @@ class SshCoordinator:
                     self._handle_messages(host)
                 if not self._started:
                     self._start_if_ready(deadline)
+            if not (self._ending or self._has_work()):
+                copy_watch.finish()
         except Error as error:
             self._problem = str(error)
         finally:

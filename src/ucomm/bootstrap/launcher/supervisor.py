@@ -7,6 +7,7 @@ slow reader cannot block it.
 
 import _socket  # the socket module would delay the ranks' start
 import _thread
+import errno
 import os
 import signal
 import time
@@ -55,7 +56,7 @@ class Supervisor:
 
     `WATCHED_SIGNALS` must be blocked in the calling process. A proxy passes ``on_exit``, which is
     called at once with each exit's rank and status. Its coordinator then requests the dumps for
-    SIGUSR1, so that each rank is asked only once.
+    SIGUSR1, so that each rank is asked only once, and warns of separate copies.
     """
 
     def __init__(
@@ -71,7 +72,7 @@ class Supervisor:
         self._ranks = list(range(spec.size)) if node_ranks is None else node_ranks.ranks
         self._node = node_ranks.node if node_ranks else None
         self._on_exit = on_exit or (lambda rank, status: None)
-        self._requests_dumps = on_exit is None
+        self._has_coordinator = on_exit is not None
         self._binding = CpuBinding(len(self._ranks), spec.bind)
         self._running: dict[int, int] = {}  # rank by pid
         self._exits: list[Exit] = []
@@ -89,14 +90,27 @@ class Supervisor:
         processes.signal_when_parent_dies(signal.SIGCHLD, self._launcher)  # only to wake us
         try:
             self._start(outputs)
+            # Imported here, while the ranks' interpreters start.
+            from ucomm.bootstrap.launcher.copy_watch import CopyWatch
+
+            copy_watch = CopyWatch(
+                self._spec,
+                self._store,
+                self._token,
+                self._running,
+                speaks=not self._has_coordinator,
+            )
+            copy_watch.start()
             while self._running and os.getppid() == self._launcher:
                 self._wait()
         finally:
             self._signal_ranks(signal.SIGKILL)
             processes.end_descendants()
             remove_leaked_segments(set(self._running), self._began)
-        if not (self._serves_store or self._running or self._next_signals or self._ending):
-            self._report_early_exit()
+        if not (self._running or self._next_signals or self._ending):
+            copy_watch.finish()
+            if not self._serves_store:
+                self._report_early_exit()
         return self._exits
 
     def _listen(self) -> _socket.socket:
@@ -176,7 +190,7 @@ class Supervisor:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGPIPE):
                 signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, [])
-            os.execvpe(program.command[0], program.command, environment)
+            _execute(program.command, environment)
         except OSError as error:
             os.write(2, os.fsencode(f"cannot start rank {rank}: {error}\n"))
         finally:
@@ -247,7 +261,7 @@ class Supervisor:
         now = time.monotonic()
         if number in processes.CHECKPOINT_SIGNALS:
             processes.send_to_handlers(set(self._running), number)
-            if number == signal.SIGUSR1 and self._requests_dumps:
+            if number == signal.SIGUSR1 and not self._has_coordinator:
                 running = set(self._running.values())
                 _thread.start_new_thread(dump_ranks, (self._store, self._token, running))
         elif number == FAILED_ELSEWHERE:
@@ -271,6 +285,18 @@ class Supervisor:
             # Like a terminal, signal the rank's whole group; but end_descendants does the killing.
             to_group = number != signal.SIGKILL and os.getpgid(pid) == pid
             processes.send(-pid if to_group else pid, number)
+
+
+def _execute(command: list[str], environment: dict[str, str]) -> None:
+    """Replace this process. As for a shell, a text without a ``#!`` line is a shell script."""
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or command[0].endswith(".py"):
+            raise
+        if b"\0" in processes.read_if_possible(command[0])[:256]:  # for another kind of machine
+            raise
+        os.execve("/bin/sh", ["sh", *command], environment)
 
 
 def dump_ranks(address: str, token: str, running: set[int]) -> None:

@@ -154,9 +154,9 @@ class Store:
     def __reduce__(self) -> str:
         raise TypeError("a Store cannot be pickled; pass its address and token instead")
 
-    def _peek(self, key: str) -> bytes | None:
+    def _peek(self, key: str, timeout: float | None = None) -> bytes | None:
         """Return the value of ``key`` without waiting; None if it has none."""
-        return self.compare_and_set(key, b"", b"")
+        return self.compare_and_set(key, b"", b"", timeout=timeout)
 
     def _peek_range(
         self, prefix: str, numbers: range, timeout: float | None = None

@@ -6,7 +6,6 @@ its children. ``UCOMM_OWNER`` names the process that the variables are meant for
 
 import os
 import sys
-from contextlib import suppress
 from typing import NamedTuple
 
 from ucomm._util import env_vars, processes
@@ -19,6 +18,7 @@ from ucomm.bootstrap.wireup.launcher_env import (
     check_unsupported_launcher,
     detect_launcher,
 )
+from ucomm.bootstrap.wireup.wrappers import is_owner, is_wrapper, owner_pid
 from ucomm.errors import ConfigError
 
 _RANK_VARIABLE_NAMES = (
@@ -54,9 +54,7 @@ def read_rank_info() -> RankInfo | ExternalRankInfo | None:
     owner = os.environ.get(env_vars.OWNER, "")
     this_process = env_vars.owner_value(info.store, info.rank, os.getpid())
     if owner.startswith(env_vars.owner_value(info.store, info.rank, "")):
-        if owner != this_process and (
-            _is_under_inner_mpiexec() or not _is_wrapped_by(_owner_pid())
-        ):
+        if not is_owner():
             return None if external is None else _under_other_launcher(external, {})
     elif ancestor := _python_ancestor_with(values):
         warn(
@@ -101,7 +99,7 @@ def _is_child_of_a_rank(info: ExternalRankInfo) -> bool:
 
     That is not so if a rank has itself run a launcher, because the rank then lacked these values.
     """
-    owner = _owner_pid()
+    owner = owner_pid()
     if owner in (-1, os.getpid()) or _is_outside_the_task(owner):
         if "--multiprocessing-fork" in sys.orig_argv:
             # The children of torch.multiprocessing.spawn often give themselves ranks.
@@ -152,39 +150,11 @@ def _parse(values: dict[str, str]) -> RankInfo:
 def _python_ancestor_with(values: dict[str, str]) -> int | None:
     """Find a Python process above this one that was started with the same variables.
 
-    With variables set by hand, the first Python process to get them is the rank. Shells and
-    wrappers such as ``timeout`` only pass them on.
+    With variables set by hand, the first process to get them that is no wrapper is the rank.
     """
-    with suppress(OSError):  # gone, or another user's
-        for pid in processes.ancestors():
-            if not processes.was_started_with(pid, values):
-                return None
-            if _is_python(pid):
-                return pid
+    for pid in processes.ancestors():
+        if not processes.was_started_with(pid, values):
+            return None
+        if not is_wrapper(pid):
+            return pid
     return None
-
-
-def _owner_pid() -> int:
-    return parse_natural(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
-
-
-def _is_under_inner_mpiexec() -> bool:
-    """Whether this process has a connection to an MPI's launcher that the owner did not have."""
-    given = {name: os.environ[name] for name in ("PMI_FD", "PMIX_RANK") if name in os.environ}
-    return bool(given) and processes.was_started_with(_owner_pid(), given) is False
-
-
-def _is_wrapped_by(owner: int) -> bool:
-    """Whether the owner is a wrapper, such as a shell script, and this is its first Python."""
-    with suppress(OSError):
-        for pid in processes.ancestors():
-            if _is_python(pid) or pid == owner:
-                return not _is_python(pid)
-    return False
-
-
-def _is_python(pid: int) -> bool:
-    program = os.readlink(f"/proc/{pid}/exe")
-    return os.path.basename(program).startswith("python") or program == os.readlink(
-        "/proc/self/exe"
-    )

@@ -1,6 +1,5 @@
 """What the variables that ``ucomm.run`` sets in torchrun's place mean to a PyTorch program."""
 
-import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any
 from urllib.parse import urlparse
 
 from ucomm._util import env_vars
-from ucomm._util.format import warn
+from ucomm.bootstrap.wireup import frameworks
 
 _MASTER = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID")
 _PLACE = {"RANK", "WORLD_SIZE"}
@@ -19,15 +18,20 @@ Handler = Callable[..., Iterator[Any]]
 
 def prefer_job_store(handlers: dict[str, Handler], through_job: Handler) -> None:
     """Wrap PyTorch's rendezvous handlers, so that the launcher's address leads to the job."""
-    urls: list[str] = []
 
     def rendezvous(original: Handler, url: str, **options: Any) -> Iterator[Any]:
-        urls.append(url)
-        return (through_job if _leads_to_job(url) else original)(url, **options)
+        frameworks.rendezvous_urls.append(url)
+        if _leads_to_job(url):
+            return through_job(url, **options)
+        if os.environ.get("WORLD_SIZE") != "1":
+            from ucomm.bootstrap.wireup import copies
+
+            copies.note_meeting()
+        return original(url, **options)
 
     for scheme in "env", "tcp", "file":
         handlers[scheme] = partial(rendezvous, handlers[scheme])
-    atexit.register(_warn_of_copies, urls)
+    frameworks.adjust_defaults()
 
 
 def _leads_to_job(url: str) -> bool:
@@ -51,24 +55,3 @@ def _leads_to_job(url: str) -> bool:
         return False
     multiprocessing = sys.modules.get("multiprocessing")
     return not (multiprocessing and multiprocessing.parent_process())
-
-
-def _warn_of_copies(rendezvous_urls: list[str]) -> None:
-    """At rank 0's exit: warn if a framework has taken each rank for a program of its own.
-
-    Accelerate and Lightning do so on CPUs unless told otherwise, under torchrun too.
-    """
-    size = env_vars.launched_with().get("WORLD_SIZE", "1")
-    first_rank = env_vars.owner_value(os.environ.get(env_vars.STORE, ""), 0, os.getpid())
-    if size == "1" or os.environ.get(env_vars.OWNER) != first_rank:
-        return
-    has_met = rendezvous_urls or "ucomm.runtime.init" in sys.modules
-    # Accelerate makes a process group even where it then ignores it.
-    state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
-    if getattr(state, "_shared_state", {}).get("num_processes") == 1:
-        name, remedy = "Accelerate", "on CPUs, give it cpu=True, or the Trainer use_cpu=True"
-    elif not has_met and sys.modules.keys() & {"lightning", "pytorch_lightning"}:
-        name, remedy = "Lightning", "give it devices= and num_nodes="
-    else:
-        return
-    warn(f"{name} has run as a separate copy on each of {size} ranks; to train as one, {remedy}")

@@ -13,6 +13,7 @@ from ucomm.bootstrap.launcher.job import Launcher
 from ucomm.bootstrap.launcher.job_spec import AppContext, Host, JobSpec
 from ucomm.bootstrap.launcher.output import Sink, print_error
 from ucomm.bootstrap.launcher.supervisor import Exit
+from ucomm.dropin.command_checks import refuse_losing_the_hook, refuse_real_mpi
 from ucomm.dropin.mpiexec.options import Section, Settings, count, exported, keyword, parse, refusal
 from ucomm.dropin.mpiexec.output_style import MpiOutputStyle
 from ucomm.dropin.mpiexec.placement import Placement
@@ -127,9 +128,9 @@ def _program(section: Section, size: int, shared: dict[str, str], job_size: int)
     name, *arguments = section.command
     folders = os.pathsep.join(filter(None, [section.last("path"), environment.get("PATH")]))
     command = [find_program(name, directory, folders), *arguments]
-    dropin.refuse_losing_the_hook(command, "-x")
+    refuse_losing_the_hook(command, "-x")
     if job_size > 1:
-        dropin.refuse_real_mpi(command[0], environment)
+        refuse_real_mpi(command[0], environment)
     return AppContext(command, size, variables, directory)
 
 

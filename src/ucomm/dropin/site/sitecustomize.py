@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
-_ALLOWED = "UCOMM_ALLOW_MPI_IN"
+_REAL_MPI = os.path.join(os.path.dirname(os.path.dirname(_HERE)), "_util", "real_mpi.py")
+_TRUSTED = ("ucomm", "_ctypes", "_struct")
 _OPEN_MPI: tuple[str, ...] = ("OMPI_",)
 _MPICH = ("PMI_", "MPI_LOCAL")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "lib-dynload")
@@ -65,23 +66,31 @@ def _uses_mpi(path: str) -> bool:
         return str(error).startswith("libmpi")
 
 
+def _require_allowed(module: str, package: str, path: str) -> None:
+    """Raise ImportError unless the user allows a package to use a real MPI."""
+    from runpy import run_path
+
+    real_mpi = run_path(_REAL_MPI)
+    if package not in real_mpi["allowed_names"](os.environ):
+        raise ImportError(
+            f"{module} cannot work under ucomm.run --mpi4py: it is compiled against an MPI "
+            "library, which knows nothing of ucomm's ranks and communicators. Install a build "
+            f"of {package} without MPI, or run the program with that MPI's mpiexec. If the program "
+            f"uses {package} only within each process, set {real_mpi['ALLOWED']}={package}.",
+            name=module,
+            path=path,
+        )
+
+
 def _refuse_real_mpi() -> None:
     """Make the import of an extension module fail if it is linked against an MPI library."""
     create_module = ExtensionFileLoader.create_module
 
     def checked(loader: ExtensionFileLoader, spec: ModuleSpec) -> "ModuleType":
         package = spec.name.partition(".")[0]
-        trusted = ["ucomm", "_ctypes", "_struct", *os.environ.get(_ALLOWED, "").split(",")]
         path = os.path.abspath(loader.path)
-        if package not in trusted and not path.startswith(_STANDARD_LIBRARY) and _uses_mpi(path):
-            raise ImportError(
-                f"{spec.name} cannot work under ucomm.run --mpi4py: it is compiled against an MPI "
-                "library, which knows nothing of ucomm's ranks and communicators. Install a build "
-                f"of {package} without MPI, or run the program with that MPI's mpiexec. If the "
-                f"program uses {package} only within each process, set {_ALLOWED}={package}.",
-                name=spec.name,
-                path=path,
-            )
+        if package not in _TRUSTED and not path.startswith(_STANDARD_LIBRARY) and _uses_mpi(path):
+            _require_allowed(spec.name, package, path)
         return create_module(loader, spec)
 
     ExtensionFileLoader.create_module = checked  # type: ignore[assignment]
@@ -93,7 +102,6 @@ def _keep_mpi_variables_from_children() -> None:
     They describe the rank. To a real MPI or its mpiexec, they would describe a broken launcher.
     """
     words = (word.partition("=") for word in os.environ.get("LAUNCHED_BY_UCOMM", "").split())
-    is_rank = os.environ.get("UCOMM_OWNER", "").endswith(f"/{os.getpid()}")
     # Under a real mpiexec that was handed ours, only the other MPI's names are stale.
     if "PMI_FD" in os.environ or "PMIX_RANK" in os.environ:
         stale = _OPEN_MPI if "PMI_FD" in os.environ else _MPICH
@@ -101,11 +109,26 @@ def _keep_mpi_variables_from_children() -> None:
             if name.startswith(stale) and os.environ.get(name) == value:
                 del os.environ[name]
         return
-    for name, _, value in words:
-        if name.startswith(_OPEN_MPI + _MPICH):
-            if is_rank:  # which has lost them if it has called exec
-                os.environ.setdefault(name, value)
-            os.unsetenv(name)
+    given = {name: value for name, _, value in words if name.startswith(_OPEN_MPI + _MPICH)}
+    # The rank has lost them if it has called exec, or if its wrapper is a Python.
+    is_restored = not all(name in os.environ for name in given) and _is_rank()
+    for name, value in given.items():
+        if is_restored:
+            os.environ.setdefault(name, value)
+        os.unsetenv(name)
+
+
+def _is_rank() -> bool:
+    """Ask ucomm, if this Python has it, and leave no trace: pytest objects to an early import."""
+    loaded = set(sys.modules)
+    try:
+        from ucomm.bootstrap.wireup.wrappers import is_owner
+    except ImportError:
+        return os.environ.get("UCOMM_OWNER", "").endswith(f"/{os.getpid()}")
+    for name in sys.modules.keys() - loaded:
+        if name.partition(".")[0] == "ucomm":
+            del sys.modules[name]
+    return is_owner()
 
 
 def _run_hidden_sitecustomize() -> None:

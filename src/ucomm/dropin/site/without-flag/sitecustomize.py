@@ -8,11 +8,6 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
-_STORE_SECONDS = 2.0
-_WARNING = (
-    "ucomm.run: ranks import the real mpi4py, whose MPI sees each as a job of one. Add --mpi4py to "
-    "run them as one job; if that is not wanted, set UCOMM_ALLOW_MPI_IN=mpi4py\n"
-)
 
 
 class _Watch:
@@ -23,20 +18,11 @@ class _Watch:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "mpi4py.MPI":
-            allowed = os.environ.get("UCOMM_ALLOW_MPI_IN", "").split(",")
-            if "mpi4py" not in allowed and self._is_first():
-                os.write(2, _WARNING.encode())
-
-    def _is_first(self) -> bool:
-        """Whether no rank of the job, on any host, has warned yet."""
-        try:
-            from ucomm.bootstrap.store.client import Store
-
-            address, token = self._variables["UCOMM_STORE"], self._variables["UCOMM_TOKEN"]
-            with Store(address, token, timeout=_STORE_SECONDS) as store:
-                return store.add("ucomm/real-mpi4py", 1, timeout=_STORE_SECONDS) == 1
-        except Exception:  # this may be another Python, which lacks ucomm
-            return self._variables.get("UCOMM_RANK") == "0"
+            try:
+                from ucomm.bootstrap.wireup.copies import warn_of_real_mpi4py
+            except ImportError:  # this is another Python, which the launcher's watch has to find
+                return
+            warn_of_real_mpi4py(self._variables)
 
 
 def _step_aside() -> None:

@@ -1,0 +1,101 @@
+"""Keeps, in a job's store, the evidence that its ranks run as separate copies of a program.
+
+Whoever sees a job of one below a rank leaves a note for that rank. Such jobs are fine where the
+ranks have also met, so only the launcher draws the conclusion (``launcher/copy_watch.py``).
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ucomm._util import env_vars, processes, real_mpi
+from ucomm._util.format import name_ranks, parse_natural
+from ucomm._util.interpreter import program_name
+from ucomm.bootstrap.store.client import Store
+from ucomm.bootstrap.wireup.wrappers import owner_pid
+from ucomm.errors import Error
+
+_NOTE, _MET, _WARNED = "ucomm/copies/note/", "ucomm/copies/met", "ucomm/copies/warned"
+_SECONDS = 5.0  # for the store to answer
+
+
+def connect(address: str, token: str) -> Store:
+    """Connect to a job's store. Like all that use it here, this may raise `Error`."""
+    return Store(address, token, timeout=_SECONDS)
+
+
+def note(store: Store, rank: int, program: str, reason: str) -> None:
+    """Record why a program at or below a rank is a job of one. A rank's first note stays."""
+    text = (
+        f"{program} runs as a job of one on each: {reason}. "
+        f"If that is wanted, set {real_mpi.ALLOWED}={program}"
+    )
+    store.compare_and_set(f"{_NOTE}{rank}", None, os.fsencode(text), timeout=_SECONDS)
+
+
+def is_settled(store: Store) -> bool:
+    """Whether the ranks have met, by any route, or the user has been warned."""
+    has_joined = b"job_map" in (store._peek(env_vars.FIRST_OUTCOME_KEY, _SECONDS) or b"")
+    return has_joined or any(store._peek(key, _SECONDS) for key in (_MET, _WARNED))
+
+
+def take_warning(store: Store, size: int) -> str:
+    """The warning for a job of which several ranks have notes, if it is due; else empty."""
+    if is_settled(store):
+        return ""
+    texts = store._peek_range(_NOTE, range(size), _SECONDS)
+    notes = {rank: text for rank, text in enumerate(texts) if text}
+    if len(notes) < 2 or not _is_first_to_warn(store):
+        return ""
+    return f"{name_ranks(notes)} have not joined the job, and {os.fsdecode(notes[min(notes)])}"
+
+
+def _is_first_to_warn(store: Store) -> bool:
+    return store.add(_WARNED, 1, timeout=_SECONDS) == 1
+
+
+def _is_in_launched_job() -> bool:
+    """Whether this process is at or below a rank of ucomm's launcher, and there are several."""
+    return (
+        all(map(os.environ.get, env_vars.RANK_VARIABLES))
+        and os.environ[env_vars.STORE] == os.environ.get(env_vars.LAUNCHER_STORE)
+        and parse_natural(os.environ[env_vars.SIZE]) > 1
+        and owner_pid() in (os.getpid(), *processes.ancestors())
+    )
+
+
+def _own_store(variables: Mapping[str, str] = os.environ) -> Store:
+    return connect(variables[env_vars.STORE], variables[env_vars.TOKEN])
+
+
+def note_job_of_one() -> None:
+    """Say that this process runs alone, if it is the child of a rank."""
+    program = program_name(sys.orig_argv)
+    if _is_in_launched_job() and program not in real_mpi.allowed_names(os.environ):
+        reason = (
+            "the rank is the Python that has started it. If that is only a wrapper, end its "
+            "command line with the program's, or have it call os.execvp"
+        )
+        with suppress(Error), _own_store() as store:
+            note(store, parse_natural(os.environ[env_vars.RANK]), program, reason)
+
+
+def note_meeting() -> None:
+    """Say that the ranks meet at a store of their own."""
+    if _is_in_launched_job():
+        with suppress(Error), _own_store() as store:
+            store.set(_MET, b"1", timeout=_SECONDS)
+
+
+def warn_of_real_mpi4py(variables: Mapping[str, str]) -> None:
+    """Warn at once, unless another rank has. ``variables`` are those that this rank was given."""
+    if "mpi4py" not in real_mpi.allowed_names(os.environ):
+        with suppress(Error), _own_store(variables) as store:
+            if _is_first_to_warn(store):
+                text = (
+                    "ucomm.run: ranks import the real mpi4py, whose MPI sees each as a job of one. "
+                    "Add --mpi4py to run them as one job; if that is not wanted, set "
+                    f"{real_mpi.ALLOWED}=mpi4py\n"
+                )
+                os.write(2, text.encode())
