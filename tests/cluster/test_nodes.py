@@ -39,6 +39,14 @@ def test_nodes_come_in_any_order_with_any_number_of_ranks(node):
     assert lines(second.succeed()) == ["[1] 1 host1 0 6 shm", "[2] 2 host1 1 6 tcp"]
 
 
+def test_one_launcher_tells_of_separate_copies(node):
+    code = (
+        "import subprocess; subprocess.run([sys.executable, '-c', 'import ucomm; ucomm.world()'])"
+    )
+    errors = "".join(job.finish().err for job in (node(1, code), node(0, code)))
+    assert errors.count("ranks 0, 1 have not joined the job") == len(errors.splitlines()) == 1
+
+
 def test_a_node_rank_that_is_given_twice_stops_every_launcher(node):
     jobs = node(1, "", count=3), node(1, "", count=3, host=2), node(0, "", count=3)
     for status, line in endings(*jobs):

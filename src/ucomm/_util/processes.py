@@ -73,6 +73,11 @@ def command_line(pid: int) -> bytes:
     return _read(pid, "cmdline")
 
 
+def arguments(pid: int) -> list[str]:
+    """The words of `command_line`, the program first."""
+    return os.fsdecode(command_line(pid)).split("\0")[:-1]
+
+
 def executable(pid: int) -> str:
     """The path of the program that a process runs; empty if it is not seen."""
     try:

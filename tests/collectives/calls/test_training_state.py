@@ -282,6 +282,18 @@ def state_dict(comm):
     comm.allreduce(state, "mean", out=state)
     assert (model[2].weight == 0.5).all() and model[1].num_batches_tracked.item() == 7
 
+    # What serves tensors on a device, which the simulated one could not compute with
+    from ucomm.collectives.calls.object_reduce import mean_of_integers
+
+    for dtype, numbers, floor in [
+        (torch.int64, [-(2**63)] * 3, -(2**63)),
+        (torch.uint8, [255, 255, 254], 254),
+        (torch.bool, [True, True, False], False),
+    ]:
+        tensors = [torch.tensor(number, dtype=dtype) for number in numbers]
+        assert mean_of_integers(tensors, True).item() == floor
+        assert mean_of_integers(tensors, False).item() == sum(numbers) / 3
+
 
 def pytrees(comm):
     import jax

@@ -11,16 +11,16 @@ import sys
 import time
 
 from ucomm._util import env_vars, processes, real_mpi
-from ucomm._util.interpreter import is_python, program_name
+from ucomm._util.interpreter import is_python, program_name, split_command
 from ucomm.bootstrap.launcher.job_spec import AppContext, JobSpec
 from ucomm.bootstrap.launcher.output import print_error
 from ucomm.bootstrap.wireup.wrappers import ENGINE
 from ucomm.errors import Error
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 10.0
+_SHORTEST_PAUSE, _CALM_PAUSE, _LONGEST_PAUSE = 0.01, 0.04, 10.0
 _PAUSE_PER_AGE = 0.05
 _PAUSE_PER_WORK = 10  # so that many processes cost a tenth of a core at most
-_START_SECONDS = 0.5  # ranks that are plain Python get this long to start undisturbed
+_START_SECONDS = 0.5  # for so long, Pythons with ucomm's import hook may start undisturbed
 _CHUNK_BYTES = 1 << 20
 _MPI_TEXTS = (b"MPI_Init", b"MPIR_CVAR_", b"OMPI_MCA_")
 _MPI_CONNECTIONS = ("PMI_FD", "PMI_PORT", "PMIX_RANK")
@@ -42,7 +42,7 @@ class CopyWatch:
         self._found: dict[int, tuple[str, str]] = {}  # by rank: a program, and why it is alone
         self._noted: set[int] = set()
         self._has_mpi: dict[str, bool] = {}  # by executable
-        self._is_suspect = not ranks  # some rank may have had a child
+        self._is_suspect = not ranks  # a Python may have started one, which may have left a note
         self._is_over = spec.size == 1
         self._lock = _thread.allocate_lock()
 
@@ -73,9 +73,12 @@ class CopyWatch:
         began = time.monotonic()
         next_consultation = _START_SECONDS
         age = work = 0.0
+        is_calm = all(each.command[0] == sys.executable for each in self._spec.programs)
         while not self._is_over:
             pause = min(age * _PAUSE_PER_AGE, _LONGEST_PAUSE)
-            time.sleep(max(pause, _SHORTEST_PAUSE, work * _PAUSE_PER_WORK))
+            time.sleep(
+                max(pause, _CALM_PAUSE if is_calm else _SHORTEST_PAUSE, work * _PAUSE_PER_WORK)
+            )
             age = time.monotonic() - began
             with self._lock:
                 if not self._is_over and age > next_consultation:
@@ -84,18 +87,26 @@ class CopyWatch:
                     self._consult_store(may_warn=age > _patience())
                 if not self._is_over:
                     before = time.thread_time()
-                    self._look(is_starting=age < _START_SECONDS)
+                    is_calm = not self._look(is_starting=age < _START_SECONDS)
                     work = time.thread_time() - before
 
-    def _look(self, *, is_starting: bool) -> None:
+    def _look(self, *, is_starting: bool) -> bool:
+        """Look for jobs of one below each rank, and return whether anything had to be examined."""
+        has_examined = False
         for root, rank in self._running.copy().items():
-            if rank not in self._found:
-                pids = processes.descendants(root)
-                self._is_suspect |= bool(pids)
-                if not (is_starting and self._program(rank).command[0] == sys.executable):
-                    pids.append(root)
-                if finding := next(filter(None, map(self._examine, pids)), None):
-                    self._found[rank] = finding
+            if rank in self._found:
+                continue
+            below = processes.descendants(root)
+            if is_starting and not below and self._program(rank).command[0] == sys.executable:
+                continue
+            pythons = {pid for pid in (root, *below) if is_python(processes.executable(pid))}
+            self._is_suspect |= len(pythons) > 1
+            if is_starting and all(pid in pythons and _has_hook(pid) for pid in below or [root]):
+                continue
+            has_examined = True
+            if finding := next(filter(None, map(self._examine, [*below, root])), None):
+                self._found[rank] = finding
+        return has_examined
 
     def _examine(self, pid: int) -> tuple[str, str] | None:
         """The name of a process that is bound to run alone, and the reason."""
@@ -103,7 +114,7 @@ class CopyWatch:
         has_mpi = self._contains_mpi(executable) or _has_mpi_library(mapped)
         if not (has_mpi or ENGINE in mapped) or not (variables := processes.environment(pid)):
             return None
-        name = program_name(os.fsdecode(processes.command_line(pid)).split("\0")[:-1])
+        name = program_name(processes.arguments(pid))
         allowed = real_mpi.allowed_names(variables)
         if name in allowed or any(os.fsencode(f"/{each}/") in mapped for each in allowed):
             return None
@@ -152,6 +163,13 @@ def _patience() -> float:
         return slow_wait_seconds()
     except Error:  # which the ranks report
         return 0.0
+
+
+def _has_hook(pid: int) -> bool:
+    """Whether a Python has a ``sitecustomize`` of ucomm's, which sees to mpi4py by itself."""
+    switches = split_command(processes.arguments(pid)[1:])[0]
+    search_path = processes.environment(pid).get("PYTHONPATH", "")
+    return "/ucomm/dropin/site" in search_path and not set(switches) & set("EIS")
 
 
 def _has_mpi_library(memory_map: bytes) -> bool:

@@ -46,9 +46,9 @@ def is_wrapper(pid: int) -> bool:
         return False
     if not is_python(program) and program != processes.executable(os.getpid()):
         return True
-    words = os.fsdecode(processes.command_line(pid)).split("\0")[1:-1]
     ours = split_command(sys.orig_argv[1:])[1]
-    tail = split_command(words)[1][1:][-len(ours) :]
+    theirs = split_command(processes.arguments(pid)[1:])[1]
+    tail = theirs[1:][-len(ours) :]
     place = {name: os.environ[name] for name in _TORCHRUN if name in os.environ}
     return (
         bool(ours and tail)
