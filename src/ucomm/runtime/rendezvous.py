@@ -39,7 +39,7 @@ class JobMap(NamedTuple):
     oversubscribed: list[bool]
     """For each host, whether its ranks, or all ranks on its machine, outnumber their cores."""
     domains: list[int | None]
-    """For each host, a number that it shares with those that rings reach; None if it has none."""
+    """For each host, the first of the hosts that its rings reach; None if it has no rings."""
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
 
@@ -55,13 +55,20 @@ class JobMap(NamedTuple):
     def pack(self) -> str:
         """Return the map as text. Every rank fetches it, so regular maps stay small at any size."""
         steps = [after - before for before, after in itertools.pairwise([0, *self.hosts])]
-        return zlib.compress(json.dumps(self._replace(hosts=steps)).encode()).hex()
+        regular = self._replace(hosts=steps, domains=_counted_back(self.domains))
+        return zlib.compress(json.dumps(regular).encode()).hex()
 
     @classmethod
     def unpack(cls, packed: str) -> "JobMap":
         """The inverse of `pack`."""
         job_map = cls(*json.loads(zlib.decompress(bytes.fromhex(packed))))
-        return job_map._replace(hosts=list(itertools.accumulate(job_map.hosts)))
+        hosts = list(itertools.accumulate(job_map.hosts))
+        return job_map._replace(hosts=hosts, domains=_counted_back(job_map.domains))
+
+
+def _counted_back(domains: list[int | None]) -> list[int | None]:
+    """Count each host's domain back from the host, which mostly gives 0. Twice gives the same."""
+    return [None if domain is None else host - domain for host, domain in enumerate(domains)]
 
 
 class Timeouts(NamedTuple):

@@ -26,6 +26,7 @@ _PASSIVE_THREADS = (
     "ucomm-leave",
     "ucomm-profile",
     "ucomm-gpu-check",
+    "ucomm-handles",
 )
 
 

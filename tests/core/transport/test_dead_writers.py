@@ -250,6 +250,20 @@ def test_a_handle_serves_the_others_whatever_befalls_one_user_in_mid_write(launc
     assert (job.returncode, job.out) == (0, f"{0 if mishap == 'pause' else 29}\n"), job.err
 
 
+def test_a_handles_threads_do_not_hide_a_deadlock(launch):
+    code = """
+        import numpy as np, ucomm, ucomm.core
+        comm = ucomm.world()
+        handle = ucomm.core.MemoryHandle(np.zeros(1))
+        ucomm.core.RemoteKey(comm.allgather(handle.pack())[1 - rank]).put(np.ones(1))
+        try:
+            comm.recv(1 - rank)
+        except ucomm.DeadlockError:
+            print("found")
+    """
+    assert launch(2, code).succeed() == "found\n" * 2
+
+
 def test_a_key_in_another_network_namespace_leaves_shared_memory_alone(tmp_path):
     code = """
         import ucomm.core

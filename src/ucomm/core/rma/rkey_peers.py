@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from ucomm.core.worker.worker import Worker
@@ -29,8 +30,7 @@ def listen(worker: Worker, seconds: float) -> bytes:
     listener.bind(_address(name))
     listener.listen(socket.SOMAXCONN)
     os.register_at_fork(after_in_child=listener.close)  # or keys would wait for a dead owner
-    arguments = listener, worker, seconds
-    threading.Thread(name="ucomm-handles", target=_accept, args=arguments, daemon=True).start()
+    _start_thread(_accept, listener, worker, seconds)
     return name
 
 
@@ -45,6 +45,11 @@ def connect(worker: Worker, name: bytes, seconds: float) -> int | None:
 
 def _address(name: bytes) -> str:
     return f"\0ucomm-handles-{name.hex()}"
+
+
+def _start_thread(target: Callable[..., None], *arguments: object) -> None:
+    """Start a thread under a name that the deadlock detector knows to be none of the program's."""
+    threading.Thread(name="ucomm-handles", target=target, args=arguments, daemon=True).start()
 
 
 def _is_own_user(connection: socket.socket) -> bool:
@@ -63,7 +68,7 @@ def _accept(listener: socket.socket, worker: Worker, seconds: float) -> None:
         try:
             connection, _ = listener.accept()
             if _is_own_user(connection):
-                threading.Thread(target=answer, args=[connection], daemon=True).start()
+                _start_thread(answer, connection)
             else:
                 connection.close()
         except (OSError, RuntimeError):  # no descriptor or thread is left
