@@ -163,6 +163,9 @@ def dataclass_fields(comm):
     assert comm.allreduce([Best("top", 1), "ab"])[1] == "ababab"
     with pytest.raises(ucomm.MismatchError, match=r"x\['score'\]: rank 0 passed 'a'.* 'b'"):
         comm.allreduce(Best("abc"[comm.rank], 1))
+    dated = Metrics(1, np.ones(1), {"date": f"2024-0{comm.rank + 1}"})
+    dates = [comm.allreduce(dated, op).by_class["date"] for op in ("min", "max")]
+    assert dates == ["2024-01", "2024-03"]
 
 
 @three_ranks

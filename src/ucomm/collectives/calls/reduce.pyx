@@ -618,7 +618,7 @@ cdef class ContainerReduction:
         cdef str call = self.call_of(index)
         if self.dtypes[index] == DEVICE_MEAN:
             result = object_reduce.mean_of_integers(operands, self.keeps_dtype(index))
-        elif self.given.labels and index in self.given.labels:
+        elif self.given.labels and index in self.given.labels and self.args.op not in (MIN, MAX):
             result = object_reduce.common_label(call, operands)
         else:
             return reduce_payloads(call, OP_NAMES[self.args.op], out, operands)
