@@ -76,6 +76,9 @@ def test_hints(native):
         adjoins = comm.rank and window.flavor == MPI.WIN_FLAVOR_SHARED
         assert window.tomemory().address % 2048 == 24 * adjoins and "cuda" in window.info[kinds]
         window.Free()
+        window = allocate(24, 1, MPI.Info.Create({"mpi_minimum_memory_alignment": "101"}), comm)
+        assert window.tomemory().address % 8 == 0
+        window.Free()
     assert MPI.Get_version() == (4, 1) and MPI.Compute_dims(1, 0) == []
 
 

@@ -1,6 +1,7 @@
 """What the ranks of a window tell each other of their arrays."""
 
 import math
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +28,12 @@ class WinInfo(NamedTuple):
 def place_in_segment(infos: list[WinInfo], start: int, *, adjoining: bool) -> tuple[list[int], int]:
     """Return where each array begins in a shared segment, and where the last one ends."""
     offsets = []
+    # The segment starts at a page, so of what is asked for only a power of two can be had.
+    wanted = [math.gcd(info.alignment, mmap.PAGESIZE) for info in infos]
     if adjoining:  # so only the first can be placed freely
-        start += -start % max(info.alignment for info in infos)
-    for info in infos:
-        start += -start % (info.dtype.alignment if adjoining else max(info.alignment, _ALIGNMENT))
+        start += -start % max(wanted)
+    for info, alignment in zip(infos, wanted, strict=True):
+        start += -start % (info.dtype.alignment if adjoining else max(alignment, _ALIGNMENT))
         offsets.append(start)
         start += info.nbytes
     return offsets, start
