@@ -8,6 +8,7 @@ from support.mpi_objects import refused
 from support.ranks import front, on_ranks
 
 import ucomm
+from ucomm.bootstrap.launcher import cpu_binding
 
 HARDWARE = "mpi_hw_resource_type"
 
@@ -155,8 +156,6 @@ def describe_cpus(folder):
 
 
 def split_a_described_machine(native, folder):
-    from ucomm.MPI._comm import resources
-
     MPI, comm = front(native)
     rank = comm.rank
 
@@ -164,7 +163,7 @@ def split_a_described_machine(native, folder):
         return members(comm.Split_type(split_type, -rank, MPI.Info.Create({key: kind})))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(resources, "_CPUS", folder)
+        patch.setattr(cpu_binding, "_CPU_FOLDER", f"{folder}/cpu")
         patch.setattr(os, "sched_getaffinity", lambda _: [{0}, {1}, {4, 6}, {0}][rank])
         on_host = [3] if rank == 3 else [2, 1, 0]
         assert by("mpi_shared_memory") == by("hwloc://NUMANode") == on_host
@@ -187,6 +186,13 @@ def split_a_described_machine(native, folder):
         first = [("Machine", 3), ("Package", 2), ("PU", 1)]
         assert steps == [first, first, [first[0], ("Package", 1)], [("Machine", 1)]][rank]
         refused(MPI, MPI.ERR_NOT_SAME, "0 by Core, rank 3 by PU", by, "pu" if rank else "core")
+
+
+def test_the_launcher_finds_caches_by_their_levels_too(tmp_path, monkeypatch):
+    describe_cpus(tmp_path)
+    monkeypatch.setattr(cpu_binding, "_CPU_FOLDER", f"{tmp_path}/cpu")
+    cores = [[0, 1], [2, 3]]
+    assert cpu_binding.group_cpus(cores, "l2cache") == cores
 
 
 @pytest.mark.slow

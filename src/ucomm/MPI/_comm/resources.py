@@ -5,10 +5,9 @@ run on belong to that instance.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Sequence
 
-from ucomm._util.processes import read_if_possible
+from ucomm.bootstrap.launcher.cpu_binding import unit_of
 from ucomm.collectives.tasks.team import Team
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.comm_state import CommState
@@ -19,14 +18,20 @@ from ucomm.MPI._comm import create
 from ucomm.runtime import team_calls
 from ucomm.runtime.init import world_team
 
-_CPUS = Path("/sys/devices/system/cpu")
 _HARDWARE_KEY, _PSET_KEY = "mpi_hw_resource_type", "mpi_pset_name"
 _SCHEME = "hwloc://"  # whose names the standard's examples use
-_KINDS = "Machine", "Package", "NUMANode", "L3Cache", "L2Cache", "L1Cache", "Core", "PU"
-_KIND_NAMED = {kind.lower(): kind for kind in _KINDS} | {
-    **dict.fromkeys(("mpi_shared_memory", "host", "node"), "Machine"),
-    **{"socket": "Package", "numa": "NUMANode", "hwthread": "PU"},
+_KINDS = {  # from the largest, each with the launcher's name for it
+    "Machine": "node",
+    "Package": "package",
+    "NUMANode": "numa",
+    "L3Cache": "l3cache",
+    "L2Cache": "l2cache",
+    "L1Cache": "l1cache",
+    "Core": "core",
+    "PU": "hwthread",
 }
+_KIND_NAMED = {name: kind for kind, unit in _KINDS.items() for name in (kind.lower(), unit)}
+_KIND_NAMED |= {"mpi_shared_memory": "Machine", "host": "Machine", "socket": "Package"}
 
 PROCESS_SETS: dict[str, Callable[[Team], Sequence[int]]] = {
     "mpi://WORLD": lambda job: range(job.size),
@@ -41,43 +46,25 @@ def process_set(name: str) -> Sequence[int] | None:
     return None if choose is None else choose(world_team())
 
 
-def _hardware_of(cpu: int) -> dict[str, str]:
-    """For each kind that Linux lists, a text that only the CPUs of the same instance have."""
-
-    def read(path: Path) -> str:
-        return read_if_possible(str(path)).decode().strip()
-
-    folder = _CPUS / f"cpu{cpu}"
-    found = {
-        "Machine": "host",
-        "Package": read(folder / "topology/physical_package_id"),
-        "NUMANode": next((node.name for node in folder.glob("node[0-9]*")), ""),
-        "Core": read(folder / "topology/thread_siblings_list"),
-        "PU": str(cpu),
-    }
-    for cache in folder.glob("cache/index*"):
-        if read(cache / "type") != "Instruction":
-            found[f"L{read(cache / 'level')}Cache"] = read(cache / "shared_cpu_list")
-    return {kind: found[kind] for kind in _KINDS if found.get(kind)}
-
-
-def _hardware_used() -> dict[str, str | None]:
-    """For each kind, the instance that this process uses; None if it may run on several."""
-    first, *rest = map(_hardware_of, os.sched_getaffinity(0))
+def _hardware_used(kinds: Iterable[str]) -> dict[str, str | None]:
+    """For each kind that Linux lists, the instance that this process uses; None if several."""
+    first, *rest = sorted(os.sched_getaffinity(0))
     return {
-        kind: instance if all(each.get(kind) == instance for each in rest) else None
-        for kind, instance in first.items()
+        kind: instance if all(unit_of(cpu, _KINDS[kind]) == instance for cpu in rest) else None
+        for kind in kinds
+        if kind in _KINDS and (instance := unit_of(first, _KINDS[kind]))
     }
 
 
 def hardware_hints() -> dict[str, str]:
     """Return what ``Get_hw_resource_info`` holds."""
-    return {_SCHEME + kind: str(bool(used)).lower() for kind, used in _hardware_used().items()}
+    used = _hardware_used(_KINDS)
+    return {_SCHEME + kind: "true" if used[kind] else "false" for kind in used}
 
 
-def _hardware_colors(team: Team, is_host_enough: bool) -> dict[str, str]:
-    """This rank's color for each kind of hardware of which it uses one instance."""
-    used = {"Machine": "host"} if is_host_enough else _hardware_used()
+def _hardware_colors(team: Team, *kinds: str) -> dict[str, str]:
+    """This rank's color for each of the kinds of which it uses one instance."""
+    used = _hardware_used(kinds)
     return {kind: f"{team.hosts[team.rank]} {used[kind]}" for kind in used if used[kind]}
 
 
@@ -86,9 +73,9 @@ def _offer(team: Team, split_type: int, hints: dict[str, str]) -> tuple[str, dic
     if split_type == UNDEFINED:
         return "", {}
     if split_type == constants.COMM_TYPE_SHARED:
-        return "Machine", _hardware_colors(team, True)
+        return "Machine", _hardware_colors(team, "Machine")
     if split_type == constants.COMM_TYPE_HW_UNGUIDED:
-        return "any hardware", _hardware_colors(team, False)
+        return "any hardware", _hardware_colors(team, *_KINDS)
     if split_type == constants.COMM_TYPE_RESOURCE_GUIDED and _PSET_KEY in hints:
         if _HARDWARE_KEY in hints:
             raise failure(ERR_ARG, f"Split_type: info has both {_HARDWARE_KEY} and {_PSET_KEY}")
@@ -98,7 +85,7 @@ def _offer(team: Team, split_type: int, hints: dict[str, str]) -> tuple[str, dic
     if split_type in (constants.COMM_TYPE_HW_GUIDED, constants.COMM_TYPE_RESOURCE_GUIDED):
         name = hints.get(_HARDWARE_KEY, "").lower().removeprefix(_SCHEME)
         kind = _KIND_NAMED.get(name, repr(name))
-        return kind, _hardware_colors(team, kind == "Machine")
+        return kind, _hardware_colors(team, kind)
     raise failure(ERR_ARG, f"Split_type: {split_type} is no type of split")
 
 

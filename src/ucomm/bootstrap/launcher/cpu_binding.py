@@ -11,23 +11,32 @@ BIND_POLICIES = ("auto", "core", "none")
 RESERVATION_PREFIX = "ucomm/cpu/"
 UNITS = ("hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "package", "node")
 _CPU_FOLDER = "/sys/devices/system/cpu/cpu"
-_UNIT_FILES = {  # in a CPU's folder; the CPUs of one unit have the same text there
-    "l1cache": "cache/index0/shared_cpu_list",
-    "l2cache": "cache/index2/shared_cpu_list",
-    "l3cache": "cache/index3/shared_cpu_list",
-    "package": "topology/physical_package_id",
-}
+_TOPOLOGY_FILES = {"core": "thread_siblings_list", "package": "physical_package_id"}
 
 Core = list[int]  # the CPU numbers of one physical core's hardware threads
+
+
+def unit_of(cpu: int, unit: str) -> str:
+    """A text that the CPUs in one of `UNITS` share; empty if Linux does not describe that unit."""
+    folder = f"{_CPU_FOLDER}{cpu}"
+    if unit in _TOPOLOGY_FILES:
+        return _read(f"{folder}/topology/{_TOPOLOGY_FILES[unit]}")
+    if unit == "numa":
+        return next(iter(_list(folder, "node")), "")
+    if unit.endswith("cache"):
+        for cache in (f"{folder}/cache/{name}" for name in _list(f"{folder}/cache", "index")):
+            if _read(f"{cache}/level") == unit[1] and _read(f"{cache}/type") != "Instruction":
+                return _read(f"{cache}/shared_cpu_list")
+        return ""
+    return str(cpu) if unit == "hwthread" else "this host"
 
 
 def allowed_cores() -> list[Core]:
     """The physical cores that this process may run on, package by package."""
     packages: dict[str, dict[str, Core]] = {}
     for cpu in sorted(os.sched_getaffinity(0)):
-        topology = f"{_CPU_FOLDER}{cpu}/topology"
-        package = packages.setdefault(_read(f"{topology}/physical_package_id"), {})
-        package.setdefault(_read(f"{topology}/thread_siblings_list") or str(cpu), []).append(cpu)
+        package = packages.setdefault(unit_of(cpu, "package"), {})
+        package.setdefault(unit_of(cpu, "core") or str(cpu), []).append(cpu)
     return [core for package in packages.values() for core in package.values()]
 
 
@@ -44,12 +53,7 @@ def group_cpus(cores: list[Core], unit: str) -> list[list[int]]:
     groups: dict[object, list[int]] = {}
     for core in cores:
         for cpu in core:
-            key: object = {"hwthread": cpu, "core": core[0]}.get(unit)
-            if unit in _UNIT_FILES:
-                key = _read(f"{_CPU_FOLDER}{cpu}/{_UNIT_FILES[unit]}")
-            elif unit == "numa":
-                key = next((n for n in os.listdir(f"{_CPU_FOLDER}{cpu}") if n[:4] == "node"), "")
-            groups.setdefault(key, []).append(cpu)
+            groups.setdefault(core[0] if unit == "core" else unit_of(cpu, unit), []).append(cpu)
     return list(groups.values())
 
 
@@ -169,6 +173,11 @@ def _reserve(cpus: list[int]) -> list[_socket.socket]:
 def _partition(items: list[int], parts: int) -> list[list[int]]:
     count = len(items)
     return [items[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
+
+
+def _list(folder: str, prefix: str) -> list[str]:
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    return [name for name in names if name.startswith(prefix)]
 
 
 def _read(path: str) -> str:
