@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 
 from ucomm import dropin
@@ -341,6 +342,8 @@ def _is_for_python(path: str) -> bool:
         if first.startswith(b"\x7fELF") or is_shell_script:
             return False
         text = first + file.read()
+    if re.search(rb"(?m)^(?:import|from|def|class) ", text):
+        return True  # even with a syntax error, since a shell would run what lines it can
     try:
         compile(text, path, "exec", dont_inherit=True)
     except (SyntaxError, ValueError):

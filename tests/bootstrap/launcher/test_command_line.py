@@ -115,6 +115,13 @@ def test_a_shell_script_needs_no_first_line(start, tmp_path):
     assert refused.returncode == 2 and "chmod +x" in refused.err
 
 
+def test_a_python_script_with_a_typo_is_not_given_to_a_shell(start, tmp_path):
+    (tmp_path / "train").write_text("from sys import argv\nargv > kept\nprint(argv")
+    (tmp_path / "train").chmod(0o755)
+    job = start("-m", "ucomm.run", "-n", 1, "train", cwd=tmp_path).finish()
+    assert "SyntaxError" in job.err and not (tmp_path / "kept").exists()
+
+
 def test_help_lists_the_options(capfd):
     assert main(["--help"]) == 0
     assert {"-n", "--label", "--bind", "--grace"} <= set(capfd.readouterr().out.split())
