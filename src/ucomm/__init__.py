@@ -6,6 +6,7 @@ imported on first use.
 PYTEST_DONT_REWRITE: pytest would warn of a plugin's package that was imported before it.
 """
 
+from ucomm._util import env_vars as _env_vars
 from ucomm._util import version as _version
 
 TYPE_CHECKING = False  # importing typing would delay the launcher
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
     from ucomm.runtime.region import BufferRegion
 
 __version__ = _version.VERSION
+
+_env_vars.mark_as_importer()
 
 __all__ = [
     "ANY",

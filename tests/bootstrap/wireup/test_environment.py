@@ -195,6 +195,9 @@ def test_the_program_that_ends_a_pythons_command_line_is_the_rank(start, tmp_pat
         (("-c", WRAPPER, *shell, sys.executable, "-c", WRAPPER, *program), "1 1"),
         (("-c", by_name, "show"), "1 1"),
         (("-c", f"import ucomm; ucomm.world(); {WRAPPER}", *program), "None None"),
+        (("-c", f"import ucomm; {WRAPPER}", *program), "None None"),
+        (("-c", f"import ucomm; {WRAPPER}", sys.executable, "-c", WRAPPER, *program), "None None"),
+        (("--env", "UCOMM_ALLOW_MPI_IN=show.py", "-c", WRAPPER, *program), "None None"),
         (("-c", f"import os; os.putenv('RANK', '5'); {WRAPPER}", *program), "None None"),
     ]:
         assert start(*launcher, *command, cwd=tmp_path).succeed().split() == output.split()

@@ -13,7 +13,7 @@ from ucomm._util import env_vars, processes, real_mpi
 from ucomm._util.format import name_ranks, parse_natural
 from ucomm._util.interpreter import program_name
 from ucomm.bootstrap.store.client import Store
-from ucomm.bootstrap.wireup.wrappers import owner_pid
+from ucomm.bootstrap.wireup.wrappers import may_run_as_copies, owner_pid
 from ucomm.errors import Error
 
 _NOTE, _MET, _WARNED = "ucomm/copies/note/", "ucomm/copies/met", "ucomm/copies/warned"
@@ -71,11 +71,11 @@ def _own_store(variables: Mapping[str, str] = os.environ) -> Store:
 
 def note_job_of_one() -> None:
     """Say that this process runs alone, if it is the child of a rank."""
-    program = program_name(sys.orig_argv)
-    if _is_in_launched_job() and program not in real_mpi.allowed_names(os.environ):
+    if _is_in_launched_job() and not may_run_as_copies():
+        program = program_name(sys.orig_argv)
         reason = (
-            "the rank is the Python that has started it. If that is only a wrapper, end its "
-            "command line with the program's, or have it call os.execvp"
+            "the rank is the Python that has started it. If that is only a wrapper, have it call "
+            "os.execvp"
         )
         with suppress(Error), _own_store() as store:
             note(store, parse_natural(os.environ[env_vars.RANK]), program, reason)

@@ -10,13 +10,15 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from ucomm._util import env_vars
+from ucomm._util import env_vars, real_mpi
 from ucomm._util.format import warn
-from ucomm.bootstrap.wireup.wrappers import is_owner
+from ucomm._util.interpreter import program_name
+from ucomm.bootstrap.wireup.wrappers import is_owner, may_run_as_copies
 
 rendezvous_urls: list[str] = []
 """Where PyTorch has been asked to meet the other ranks."""
@@ -24,7 +26,7 @@ rendezvous_urls: list[str] = []
 
 def adjust_defaults() -> None:
     """In a job of several ranks, adjust each framework as it is imported, and check at the exit."""
-    if env_vars.launched_with().get("WORLD_SIZE", "1") != "1":
+    if env_vars.launched_with().get("WORLD_SIZE", "1") != "1" and not may_run_as_copies():
         sys.meta_path.insert(0, _AfterImport())
         atexit.register(_warn_of_copies)
 
@@ -85,14 +87,15 @@ class _AfterImport:
             def exec_module(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # a loader may serve many modules
-                    _ADJUSTMENTS[name](module)
+                    with suppress(AttributeError):  # another release must still be importable
+                        _ADJUSTMENTS[name](module)
 
             spec.loader.exec_module = exec_module  # type: ignore[method-assign]
         return spec
 
 
 def _warn_of_copies() -> None:
-    """At rank 0's exit: warn if a framework has still taken each rank for a program of its own."""
+    """At the exit: report it if a framework has still taken each rank for a program of its own."""
     # Accelerate makes a process group even where it then ignores it.
     state = getattr(sys.modules.get("accelerate.state"), "PartialState", None)
     if getattr(state, "_shared_state", {}).get("distributed_type") == "NO":
@@ -101,6 +104,13 @@ def _warn_of_copies() -> None:
         name, remedy = "Lightning", "give it devices= and num_nodes="
     else:
         return
-    if os.environ.get(env_vars.RANK) == "0" and is_owner():
-        ranks = f"{os.environ.get(env_vars.SIZE)} ranks"
-        warn(f"{name} has run as a separate copy on each of {ranks}; to train as one, {remedy}")
+    if not is_owner():
+        from ucomm.bootstrap.wireup.copies import note_job_of_one
+
+        note_job_of_one()
+    elif os.environ.get(env_vars.RANK) == "0":
+        warn(
+            f"{name} has run as a separate copy on each of {os.environ.get(env_vars.SIZE)} ranks; "
+            f"to train as one, {remedy}. If copies are wanted, set "
+            f"{real_mpi.ALLOWED}={program_name(sys.orig_argv)}"
+        )

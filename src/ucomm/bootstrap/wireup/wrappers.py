@@ -3,9 +3,9 @@
 import os
 import sys
 
-from ucomm._util import env_vars, processes
+from ucomm._util import env_vars, processes, real_mpi
 from ucomm._util.format import parse_natural
-from ucomm._util.interpreter import is_python, split_command
+from ucomm._util.interpreter import is_python, program_name, split_command
 
 ENGINE = b"/ucomm/core/"
 """What the memory map of a process has once it uses ucomm."""
@@ -16,6 +16,11 @@ _TORCHRUN = ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 def owner_pid() -> int:
     """The process that the rank's variables were given to; -1 if there is none."""
     return parse_natural(os.environ.get(env_vars.OWNER, "").rpartition("/")[2])
+
+
+def may_run_as_copies() -> bool:
+    """Whether the user has named this program as one of which each rank runs a separate copy."""
+    return program_name(sys.orig_argv) in real_mpi.allowed_names(os.environ)
 
 
 def is_owner() -> bool:
@@ -39,13 +44,17 @@ def is_wrapper(pid: int) -> bool:
     """Whether a process above this one only starts it. Any but a Python is taken to.
 
     A Python does if its arguments end with this program and its arguments, as in ``conda run
-    python train.py``, unless it uses ucomm itself or is a launcher that gives new ranks.
+    python train.py``, unless it has imported ucomm or is a launcher that gives new ranks.
     """
     program = processes.executable(pid)
     if not program:
         return False
     if not is_python(program) and program != processes.executable(os.getpid()):
         return True
+    if may_run_as_copies() or processes.was_started_with(
+        os.getpid(), {env_vars.IMPORTER: str(pid)}
+    ):
+        return False
     ours = split_command(sys.orig_argv[1:])[1]
     theirs = split_command(processes.arguments(pid)[1:])[1]
     tail = theirs[1:][-len(ours) :]

@@ -120,7 +120,7 @@ def _keep_mpi_variables_from_children() -> None:
 
 def _is_rank() -> bool:
     """Ask ucomm, if this Python has it, and leave no trace: pytest objects to an early import."""
-    loaded = set(sys.modules)
+    loaded, importer = set(sys.modules), os.environ.get("UCOMM_IMPORTER", "")
     try:
         from ucomm.bootstrap.wireup.wrappers import is_owner
     except ImportError:
@@ -128,6 +128,7 @@ def _is_rank() -> bool:
     for name in sys.modules.keys() - loaded:
         if name.partition(".")[0] == "ucomm":
             del sys.modules[name]
+    os.environ["UCOMM_IMPORTER"] = importer
     return is_owner()
 
 
