@@ -25,6 +25,15 @@ def test_a_job_of_several_ranks_says_so_once(launch, size, importers, variables,
     assert len(job.err.splitlines()) == job.err.count("Add --mpi4py") == warnings
 
 
+def test_a_python_without_ucomm_says_so_too(start, tmp_path):
+    (tmp_path / "mpi4py").mkdir()
+    for name in "__init__.py", "MPI.py":
+        (tmp_path / "mpi4py" / name).touch()
+    code = "import sys; sys.modules['ucomm'] = None; from mpi4py import MPI"
+    job = start("-m", "ucomm.run", "-n", 2, "-c", code, cwd=tmp_path).finish()
+    assert job.returncode == 0 and job.err.count("Add --mpi4py") == 1, job.err
+
+
 def test_the_hook_leaves_the_paths_and_the_users_sitecustomize_as_they_were(launch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("MINE = True")
     code = """

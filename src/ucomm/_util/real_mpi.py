@@ -1,6 +1,6 @@
 """How a real MPI library is recognized, and which programs the user allows to run with one.
 
-``dropin/site/sitecustomize.py`` runs this file by its path, in Pythons that may lack ucomm.
+The hooks in ``dropin/site/`` run this file by its path, in Pythons that may lack ucomm.
 """
 
 from collections.abc import Mapping

@@ -46,12 +46,13 @@ def take_warning(store: Store, size: int) -> str:
         return ""
     texts = store._peek_range(_NOTE, range(size), _SECONDS)
     notes = {rank: text for rank, text in enumerate(texts) if text}
-    if len(notes) < 2 or not _is_first_to_warn(store):
+    if len(notes) < 2 or not is_first_to_warn(store):
         return ""
     return f"{name_ranks(notes)} have not joined the job, and {os.fsdecode(notes[min(notes)])}"
 
 
-def _is_first_to_warn(store: Store) -> bool:
+def is_first_to_warn(store: Store) -> bool:
+    """Claim the job's one warning, and return whether nobody had."""
     return store.add(_WARNED, 1, timeout=_SECONDS) == 1
 
 
@@ -65,7 +66,8 @@ def _is_in_launched_job() -> bool:
     )
 
 
-def _own_store(variables: Mapping[str, str] = os.environ) -> Store:
+def own_store(variables: Mapping[str, str] = os.environ) -> Store:
+    """Connect to the store that a rank's variables name."""
     return connect(variables[env_vars.STORE], variables[env_vars.TOKEN])
 
 
@@ -77,25 +79,12 @@ def note_job_of_one() -> None:
             "the rank is the Python that has started it. If that is only a wrapper, have it call "
             "os.execvp"
         )
-        with suppress(Error), _own_store() as store:
+        with suppress(Error), own_store() as store:
             note(store, parse_natural(os.environ[env_vars.RANK]), program, reason)
 
 
 def note_meeting() -> None:
     """Say that the ranks meet at a store of their own."""
     if _is_in_launched_job():
-        with suppress(Error), _own_store() as store:
+        with suppress(Error), own_store() as store:
             store.set(_MET, b"1", timeout=_SECONDS)
-
-
-def warn_of_real_mpi4py(variables: Mapping[str, str]) -> None:
-    """Warn at once, unless another rank has. ``variables`` are those that this rank was given."""
-    if "mpi4py" not in real_mpi.allowed_names(os.environ):
-        with suppress(Error), _own_store(variables) as store:
-            if _is_first_to_warn(store):
-                text = (
-                    "ucomm.run: ranks import the real mpi4py, whose MPI sees each as a job of one. "
-                    "Add --mpi4py to run them as one job; if that is not wanted, set "
-                    f"{real_mpi.ALLOWED}=mpi4py\n"
-                )
-                os.write(2, text.encode())

@@ -8,6 +8,11 @@ import os
 import sys
 
 _HERE = os.path.dirname(__file__)
+_REAL_MPI = os.path.abspath(os.path.join(_HERE, "../../../_util/real_mpi.py"))
+_WARNING = (
+    "ucomm.run: ranks import the real mpi4py, whose MPI sees each as a job of one. Add --mpi4py to "
+    "run them as one job; if that is not wanted, set UCOMM_ALLOW_MPI_IN=mpi4py\n"
+)
 
 
 class _Watch:
@@ -18,11 +23,21 @@ class _Watch:
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "mpi4py.MPI":
-            try:
-                from ucomm.bootstrap.wireup.copies import warn_of_real_mpi4py
-            except ImportError:  # this is another Python, which the launcher's watch has to find
-                return
-            warn_of_real_mpi4py(self._variables)
+            from runpy import run_path
+
+            allowed = run_path(_REAL_MPI)["allowed_names"](os.environ)
+            if "mpi4py" not in allowed and self._is_first():
+                os.write(2, _WARNING.encode())
+
+    def _is_first(self) -> bool:
+        """Whether no rank of the job, on any host, has warned yet."""
+        try:
+            from ucomm.bootstrap.wireup import copies
+
+            with copies.own_store(self._variables) as store:
+                return copies.is_first_to_warn(store)
+        except Exception:  # this may be another Python, which lacks ucomm
+            return self._variables.get("UCOMM_RANK") == "0"
 
 
 def _step_aside() -> None:
