@@ -17,12 +17,13 @@ from ucomm.bootstrap.launcher.output import print_error
 from ucomm.bootstrap.wireup.wrappers import ENGINE
 from ucomm.errors import Error
 
-_SHORTEST_PAUSE, _CALM_PAUSE, _LONGEST_PAUSE = 0.01, 0.04, 10.0
-_PAUSE_PER_AGE = 0.05
-_PAUSE_PER_WORK = 10  # so that many processes cost a tenth of a core at most
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 10.0
+_SHORTEST_PYTHON_PAUSE = 0.06  # where all ranks are Pythons, which are slower to start anything
+_PAUSE_PER_AGE = 0.25
+_PAUSE_PER_WORK = 100  # so that looking costs a hundredth of a core at most
 _START_SECONDS = 0.5  # for so long, Pythons with ucomm's import hook may start undisturbed
+_CHILD_SECONDS = 0.08  # in a longer pause, a Python that uses ucomm can come and go unseen
 _CHUNK_BYTES = 1 << 20
-_MPI_TEXTS = (b"MPI_Init", b"MPIR_CVAR_", b"OMPI_MCA_")
 _MPI_CONNECTIONS = ("PMI_FD", "PMI_PORT", "PMIX_RANK")
 _REAL_MPI = "it uses a real MPI library, which knows nothing of ucomm's ranks"
 
@@ -42,7 +43,7 @@ class CopyWatch:
         self._found: dict[int, tuple[str, str]] = {}  # by rank: a program, and why it is alone
         self._noted: set[int] = set()
         self._has_mpi: dict[str, bool] = {}  # by executable
-        self._is_suspect = not ranks  # a Python may have started one, which may have left a note
+        self._may_have_notes = not ranks  # as where a Python has started another
         self._is_over = spec.size == 1
         self._lock = _thread.allocate_lock()
 
@@ -57,12 +58,12 @@ class CopyWatch:
                 return
             for rank in self._ranks:  # it may have been too quick to be seen
                 program = self._program(rank)
-                name = os.path.basename(program.command[0])
-                variables = {**os.environ, **self._spec.variables, **program.variables}
-                is_allowed = name in real_mpi.allowed_names(variables)
-                if not is_allowed and self._contains_mpi(program.command[0]):
-                    self._found.setdefault(rank, (name, _REAL_MPI))
-            if self._is_suspect or self._found:
+                if self._contains_mpi(program.command[0]):
+                    name = os.path.basename(program.command[0])
+                    variables = {**os.environ, **self._spec.variables, **program.variables}
+                    if name not in real_mpi.allowed_names(variables):
+                        self._found.setdefault(rank, (name, _REAL_MPI))
+            if self._may_have_notes or self._found:
                 self._consult_store(may_warn=True)
             self._is_over = True
 
@@ -73,26 +74,25 @@ class CopyWatch:
         began = time.monotonic()
         next_consultation = _START_SECONDS
         age = work = 0.0
-        is_calm = all(each.command[0] == sys.executable for each in self._spec.programs)
+        is_python_job = all(each.command[0] == sys.executable for each in self._spec.programs)
+        shortest = _SHORTEST_PYTHON_PAUSE if is_python_job else _SHORTEST_PAUSE
         while not self._is_over:
-            pause = min(age * _PAUSE_PER_AGE, _LONGEST_PAUSE)
-            time.sleep(
-                max(pause, _CALM_PAUSE if is_calm else _SHORTEST_PAUSE, work * _PAUSE_PER_WORK)
-            )
+            by_age = min(age * _PAUSE_PER_AGE, _LONGEST_PAUSE)
+            pause = max(by_age, shortest, work * _PAUSE_PER_WORK)
+            self._may_have_notes |= pause > _CHILD_SECONDS
+            time.sleep(pause)
             age = time.monotonic() - began
             with self._lock:
                 if not self._is_over and age > next_consultation:
                     next_consultation = 1.5 * age
-                    self._is_suspect = True  # pauses are now so long that a child can be missed
                     self._consult_store(may_warn=age > _patience())
                 if not self._is_over:
                     before = time.thread_time()
-                    is_calm = not self._look(is_starting=age < _START_SECONDS)
+                    self._look(is_starting=age < _START_SECONDS)
                     work = time.thread_time() - before
 
-    def _look(self, *, is_starting: bool) -> bool:
-        """Look for jobs of one below each rank, and return whether anything had to be examined."""
-        has_examined = False
+    def _look(self, *, is_starting: bool) -> None:
+        """Look for jobs of one below each rank."""
         for root, rank in self._running.copy().items():
             if rank in self._found:
                 continue
@@ -100,13 +100,11 @@ class CopyWatch:
             if is_starting and not below and self._program(rank).command[0] == sys.executable:
                 continue
             pythons = {pid for pid in (root, *below) if is_python(processes.executable(pid))}
-            self._is_suspect |= len(pythons) > 1
+            self._may_have_notes |= len(pythons) > 1
             if is_starting and all(pid in pythons and _has_hook(pid) for pid in below or [root]):
                 continue
-            has_examined = True
             if finding := next(filter(None, map(self._examine, [*below, root])), None):
                 self._found[rank] = finding
-        return has_examined
 
     def _examine(self, pid: int) -> tuple[str, str] | None:
         """The name of a process that is bound to run alone, and the reason."""
@@ -180,15 +178,19 @@ def _has_mpi_library(memory_map: bytes) -> bool:
 
 def _is_static_mpi(path: str) -> bool:
     """Whether an executable has Open MPI or MPICH inside it. Their texts outlast stripping."""
-    found: set[bytes] = set()
-    data = b""
+    return _has_text(path, b"MPI_Init") and (
+        _has_text(path, b"MPIR_CVAR_") or _has_text(path, b"OMPI_MCA_")
+    )
+
+
+def _has_text(executable: str, text: bytes) -> bool:
+    """Whether a compiled program contains a text."""
     try:
-        with open(path, "rb") as file:
-            if file.read(4) != b"\x7fELF":
+        with open(executable, "rb") as file:
+            if (data := file.read(4)) != b"\x7fELF":
                 return False
-            while chunk := file.read(_CHUNK_BYTES):
-                data = data[-16:] + chunk
-                found |= {text for text in _MPI_TEXTS if text in data}
+            while text not in data and (chunk := file.read(_CHUNK_BYTES)):
+                data = data[-len(text) :] + chunk
     except OSError:
         return False
-    return b"MPI_Init" in found and len(found) > 1
+    return text in data
