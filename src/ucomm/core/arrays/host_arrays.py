@@ -131,15 +131,13 @@ def dlpack_capsule(exporter: Any, **arguments: object) -> object:
 
 def torch_capsule(tensor: Any, writable: bool) -> object | None:
     """Return a DLPack capsule of a dense tensor; None for kinds that only a pickle can carry."""
-    import torch
-
     if not is_dense(tensor):
         return None
     if tensor.is_conj() or tensor.is_neg():
         if writable:
             raise ValueError("out is a lazily conjugated or negated view; pass a plain tensor")
         tensor = tensor.resolve_conj().resolve_neg()
-    capsule: object = torch.utils.dlpack.to_dlpack(tensor.detach())
+    capsule: object = sys.modules["torch.utils.dlpack"].to_dlpack(tensor.data)
     return capsule
 
 

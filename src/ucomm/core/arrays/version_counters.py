@@ -8,9 +8,9 @@ from ucomm.core.arrays.host_arrays import is_torch_type
 
 def tensor_of(array: Any) -> Any:
     """Return the tensor that an array is, or that a BufferRegion views; None if there is none."""
-    if hasattr(type(array), "_lend_to_ucomm"):
-        return array._tensor
-    return array if is_torch_type(type(array)) else None
+    if is_torch_type(type(array)):
+        return array
+    return array._tensor if hasattr(type(array), "_lend_to_ucomm") else None
 
 
 def increment_version(array: Any) -> None:

@@ -348,17 +348,21 @@ cdef Buffer parse_any(obj, bint writable):
         return None
     if own_hooks(type(obj)):
         return None if writable else parse_subclass(obj)
-    if hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
+    if host_arrays.is_torch_type(type(obj)):
+        form = AS_TORCH
+    elif hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
         buffer = parse_any(obj._lend_to_ucomm(), writable)
         if buffer.source is not None:
             buffer.source = obj
         return buffer
-    if type(obj) is not cnp.ndarray and host_arrays.is_on_device(obj):
+    elif not isinstance(obj, cnp.ndarray):
+        form = host_arrays.form_of(obj)
+    if (obj.is_cuda if form == AS_TORCH else type(obj) is not cnp.ndarray) and (
+            host_arrays.is_on_device(obj)):
         return cuda_backend().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):
         array = np.asarray(obj)
     else:
-        form = host_arrays.form_of(obj)
         array = view_exporter(obj, form, writable, &bfloat16)
     if array is None or array.dtype.hasobject:
         return None

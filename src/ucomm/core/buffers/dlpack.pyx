@@ -125,10 +125,10 @@ def borrow_capsule(capsule, exporter):
 
 cdef Tensor* tensor_in(capsule, exporter, bint* writable) except NULL:
     cdef VersionedManaged* versioned
-    cdef str name = type(exporter).__name__
     writable[0] = True
     if PyCapsule_IsValid(capsule, "dltensor"):
         return &(<Managed*>PyCapsule_GetPointer(capsule, "dltensor")).tensor
+    cdef str name = type(exporter).__name__
     if not PyCapsule_IsValid(capsule, "dltensor_versioned"):
         raise BufferError(f"{name}.__dlpack__ returned {capsule!r}, not a fresh DLPack capsule")
     versioned = <VersionedManaged*>PyCapsule_GetPointer(capsule, "dltensor_versioned")
@@ -149,19 +149,20 @@ cdef int require_readable(const Tensor* tensor, exporter, bint on_device) except
 
 
 cdef cnp.ndarray view_tensor(Tensor* tensor, exporter, int numpy_type, bint writable, owner):
-    cdef str name = type(exporter).__name__
     cdef int itemsize = max(1, (tensor.bits * tensor.lanes + 7) // 8)
     cdef cnp.npy_intp[MAX_DIMS] strides
     cdef bint empty = False
     cdef int axis
     for axis in range(tensor.ndim):
         if tensor.shape[axis] < 0:
-            raise BufferError(f"{name} exports a DLPack tensor with a negative dimension")
+            raise BufferError(
+                f"{type(exporter).__name__} exports a DLPack tensor with a negative dimension")
         empty |= tensor.shape[axis] == 0
         if tensor.strides != NULL:
             strides[axis] = tensor.strides[axis] * itemsize
     if tensor.data == NULL and not empty:
-        raise BufferError(f"{name} exports a DLPack tensor that has items but no memory")
+        raise BufferError(
+            f"{type(exporter).__name__} exports a DLPack tensor that has items but no memory")
     cdef cnp.ndarray view = cnp.PyArray_New(
         cnp.ndarray, tensor.ndim, <cnp.npy_intp*>tensor.shape, numpy_type,
         NULL if tensor.strides == NULL else &strides[0],
