@@ -139,6 +139,23 @@ def test_what_can_only_be_moved(comm):
     assert (flags.tolist(), narrow[:, 0].tolist()) == ([False, False, True], [0, 1, 2])
 
 
+@on_three
+def test_the_gradients_of_integers_are_passed_through(comm):
+    jax, jnp, _ = load()
+    state = {"weights": jnp.full(3, comm.rank + 1.0), "steps": jnp.arange(3)}
+    gradient = jax.grad(lambda state: (state["weights"] ** 2).sum(), allow_int=True)
+    for name, (call, _) in calls_of(comm).items():
+        expected = call(2 * state["weights"])
+        for result in (
+            call(gradient(state)),
+            jax.jit(call)(gradient(state)),
+            jax.jit(lambda state, call=call: call(gradient(state)))(state),
+        ):
+            assert_close(result["weights"], expected, name)
+            assert result["steps"].dtype == jax.dtypes.float0
+            assert result["steps"].shape == expected.shape == call(gradient(state)["steps"]).shape
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "bcast", "allgather", "alltoall", "ring", "chain"])
 def test_derivatives_and_batches_are_those_of_the_whole_job(job, name):
     def body(comm):
@@ -324,7 +341,6 @@ def test_bad_arguments_are_named(comm):
         (TypeError, r"x\['name'\] is no array", lambda x: ujax.bcast({"name": "text"})),
         (ValueError, r"called x\[key\]", lambda x: ujax.bcast({Key(0): x, Key(1): x})),
         (ValueError, "no axis to split", jax.vmap(ujax.alltoall)),
-        (TypeError, "float0", lambda x: ujax.allreduce(np.zeros(1, jax.dtypes.float0))),
         (TypeError, "int4", lambda x: ujax.bcast(x.astype(jnp.int4))),
         (TypeError, "random key", lambda x: ujax.allreduce(jax.random.key(0))),
     ]:
@@ -408,14 +424,20 @@ def test_a_function_on_several_devices_is_refused(launch):
     assert "more than 1 device: [ucomm.integrations.jax]" in job.err, job.err
 
 
-def test_a_deadlock_is_raised(launch):
+def test_a_deadlock_is_raised_also_from_another_thread_than_the_callers(launch):
+    """XLA chooses its thread by a race, so the second round hands the callback over itself."""
     code = f"""{START}
-    try:
-        jax.jit(lambda x: ujax.sendrecv(x, dest=None, source=1 - rank))(1.0)
-    except ucomm.DeadlockError:
-        print(ujax.allreduce(1))
+    from concurrent.futures import ThreadPoolExecutor
+    from ucomm.integrations.jax import execution
+    call_back, pool = execution._call_back, ThreadPoolExecutor(1)
+    for _ in range(2):
+        try:
+            jax.jit(lambda x: ujax.sendrecv(x, dest=None, source=1 - rank))(1.0)
+        except ucomm.DeadlockError:
+            print(ujax.allreduce(1))
+        execution._call_back = lambda *arguments: pool.submit(call_back, *arguments).result()
     """
-    assert launch(2, code).succeed() == "2\n2\n"
+    assert launch(2, code).succeed() == "2\n" * 4
 
 
 def test_a_call_that_cannot_be_stopped_ends_the_job(launch):

@@ -6,9 +6,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from ucomm._util.format import source_line
@@ -28,6 +28,15 @@ _PASSIVE_THREADS = (
     "ucomm-gpu-check",
     "ucomm-handles",
 )
+_delegations: list[tuple[CodeType, CodeType]] = []
+
+
+def note_delegation(caller: Callable[..., Any], callback: Callable[..., Any]) -> None:
+    """Note that a thread in ``caller`` waits for ``callback``, which another thread may run.
+
+    It must have at most one run of ``callback`` under way.
+    """
+    _delegations.append((caller.__code__, callback.__code__))
 
 
 class WaitReporter:
@@ -155,11 +164,12 @@ class WaitReporter:
             return "a wait has a timeout", same_process
         if callable(signal.getsignal(signal.SIGALRM)) and signal.getitimer(signal.ITIMER_REAL)[0]:
             return "an alarm is set", same_process
-        names = _thread_names()
+        names, delegating = _thread_names(), _delegating_threads(frames, waiting)
         for thread, frame in frames.items():
             name = names.get(thread, str(thread))
             if not (
                 thread in waiting
+                or thread in delegating
                 or name in _PASSIVE_THREADS
                 or (name == "ucomm-progress" and not _runs_python(frame))
                 or _joins_a_thread(frame, frames)
@@ -187,6 +197,23 @@ def _thread_names() -> dict[int | None, str]:
 def _runs_python(frame: FrameType | None) -> bool:
     """Whether a thread whose target is compiled has called back into Python."""
     return frame is not None and frame.f_code is not threading.Thread.run.__code__
+
+
+def _delegating_threads(frames: dict[int, FrameType], waiting: Container[int]) -> set[int]:
+    """Return the threads that cannot act because their callbacks wait on other threads."""
+    found: set[int] = set()
+    for pair in _delegations:
+        callers, callbacks = (
+            {thread for thread, frame in frames.items() if _is_in(frame, code)} for code in pair
+        )
+        # Nothing says whose callback a thread runs, so there must be one for each.
+        if sum(thread in waiting for thread in callbacks - callers) >= len(callers - callbacks):
+            found |= callers - callbacks
+    return found
+
+
+def _is_in(frame: FrameType, code: CodeType) -> bool:
+    return any(each.f_code is code for each, _ in traceback.walk_stack(frame))
 
 
 def _joins_a_thread(frame: FrameType, frames: dict[int, FrameType]) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import ucomm
 from ucomm._util.arguments import as_integer
@@ -72,17 +73,24 @@ def _apply(name: str, x: Any, comm: ucomm.Comm, **options: Any) -> Any:
     paths = tuple(jax.tree_util.keystr(path) for path, _ in flat)
     if len(set(paths)) < len(paths):
         raise ValueError(f"{name}: several leaves are called x{max(paths, key=paths.count)}")
-    leaves = [leaf for _, leaf in flat]
-    arrays = [_array(leaf, name, path) for path, leaf in zip(paths, leaves, strict=True)]
-    for path, array in zip(paths, arrays, strict=True):
+    leaves = {path: leaf for path, (_, leaf) in zip(paths, flat, strict=True)}
+    arrays = {path: _array(leaf, name, path) for path, leaf in leaves.items()}
+    moving = {path: array for path, array in arrays.items() if not _is_float0(array)}
+    for path, array in moving.items():
         if options.get("op") == "mean" and not jnp.issubdtype(array.dtype, jnp.inexact):
             raise TypeError(f"{name}: op 'mean' does not suit x{path} of {array.dtype}; convert it")
-    results = bind(Call(name, comm, paths, calling_line(), **options), arrays)
+    call = Call(name, comm, tuple(moving), calling_line(), **options)
+    results = {
+        path: np.zeros(call.result_shape(path, array.shape), array.dtype)
+        for path, array in arrays.items()
+        if path not in moving
+    }
+    results.update(zip(moving, bind(call, list(moving.values())), strict=True))
     return structure.unflatten(
-        jax.random.wrap_key_data(result, impl=jax.random.key_impl(leaf))
+        jax.random.wrap_key_data(results[path], impl=jax.random.key_impl(leaf))
         if _is_key(leaf)
-        else result
-        for leaf, result in zip(leaves, results, strict=True)
+        else results[path]
+        for path, leaf in leaves.items()
     )
 
 
@@ -90,6 +98,8 @@ def _array(leaf: Any, name: str, path: str) -> Any:
     """Return a leaf as an array whose items ucomm can address."""
     if name == "alltoall" and getattr(leaf, "ndim", 0) == 0:
         raise ValueError(f"alltoall: x{path} has no axis to split")
+    if _is_float0(leaf):
+        return leaf
     if _is_key(leaf):
         if name == "allreduce":
             raise TypeError(f"allreduce: x{path} is a random key, which cannot be reduced")
@@ -102,6 +112,11 @@ def _array(leaf: Any, name: str, path: str) -> Any:
     if bits < 8:
         raise TypeError(f"{name}: x{path} is of {array.dtype}, whose items XLA packs; widen it")
     return array
+
+
+def _is_float0(leaf: Any) -> bool:
+    """Whether this is the gradient of integers, which has a shape but no data to send."""
+    return isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype == jax.dtypes.float0
 
 
 def _is_key(leaf: Any) -> bool:

@@ -17,7 +17,8 @@ from ucomm._util.format import warn
 from ucomm.core.arrays.streams import Handle
 from ucomm.errors import Error
 from ucomm.integrations.jax.calls import Call
-from ucomm.integrations.jax.ordering import EFFECT, TOKEN, carrier_of
+from ucomm.integrations.jax.ordering import EFFECT, TOKEN, carrier_of, execute_in_order
+from ucomm.runtime.wait_report import note_delegation
 
 # The handlers behind jax.experimental.buffer_callback, which itself cannot pass on a token
 _HANDLERS = {"cpu": "xla_buffer_python_cpu_callback", "cuda": "xla_buffer_python_gpu_callback"}
@@ -87,6 +88,9 @@ def _call_back(
     except BaseException as error:
         _release_buffers(call, error)
         raise carrier_of(error) from None
+
+
+note_delegation(execute_in_order, _call_back)
 
 
 def _release_buffers(call: Call, error: Any) -> None:

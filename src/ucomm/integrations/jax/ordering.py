@@ -35,7 +35,7 @@ def carrier_of(error: BaseException) -> Exception:
     return RuntimeError(text)
 
 
-def _execute_in_order(executable: Any, *arguments: Any) -> Any:
+def execute_in_order(executable: Any, *arguments: Any) -> Any:
     """Run a compiled function. If it communicates, wait for it, and raise its call's error."""
     if EFFECT not in executable.ordered_effects:
         return _execute(executable, *arguments)
@@ -69,6 +69,6 @@ for _kinds in (
     effects.partial_eval_kept_effects,
 ):
     _kinds.add_type(Communication)
-pxla.ExecuteReplicated.__call__ = _execute_in_order
+pxla.ExecuteReplicated.__call__ = execute_in_order
 if _hoist is not None:
     loops._scan_known_hoisting = _hoist_unless_communicating
