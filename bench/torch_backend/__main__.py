@@ -15,6 +15,12 @@ import sys
 from collections import defaultdict
 
 BINDINGS = "core", "none"
+ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Or whichever model lies at the top of the heap faults its gradients in anew at every step.
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+}
 SMALL_CALLS = {
     "all_reduce": "`dist.all_reduce`",
     "idle": "The same on a group that does nothing",
@@ -34,21 +40,26 @@ def main() -> None:
         launcher = [sys.executable, "-m", "ucomm.run", "-n", str(options.ranks), "--bind", binding]
         output = subprocess.check_output(
             [*launcher, "-m", "bench.torch_backend.rank"],
-            env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+            env=os.environ | ENVIRONMENT,
             timeout=900,
         )
         for case, backend, seconds in map(json.loads, output.splitlines()):
             samples[case][backend, binding] += seconds
 
     rows = {case: best_medians(timed) for case, timed in samples.items()}
-    print("| Case | ucomm | Gloo | Ratio | Without DDP | DDP that sends nothing |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Case | ucomm | Gloo | Ratio |\n|---|--:|--:|--:|")
     for case, best in rows.items():
-        if "gloo" in best:
+        if "gloo" in best and "silent" not in best:
             ours, gloo = best["ucomm"], best["gloo"]
-            floors = [f"{best[name]:,.0f}" if name in best else "" for name in ("alone", "silent")]
-            cells = [case, f"{ours:,.0f}", f"{gloo:,.0f}", f"{gloo / ours:.2f}", *floors]
-            print(f"| {' | '.join(cells)} |")
+            print(f"| {case} | {ours:,.1f} | {gloo:,.0f} | {gloo / ours:,.1f} |")
+    print("\n| Step | Without DDP | Sending nothing | ucomm | Gloo | Share | Ratio | Bound |")
+    print(f"|---|{'--:|' * 7}")
+    for case, best in rows.items():
+        if "silent" in best:
+            times = [best[name] for name in ("alone", "silent", "ucomm", "gloo")]
+            _, silent, ours, gloo = times
+            ratios = f"{1 - silent / gloo:.0%} | {gloo / ours:.2f} | {gloo / silent:.2f}"
+            print(f"| {case} |", *(f"{each:,.0f} |" for each in times), ratios, "|")
     small = {case: best for case, best in rows.items() if "gloo" not in best}
     print(f"\n| Call | {' | '.join(small)} |\n|---|{'--:|' * len(small)}")
     for name, title in SMALL_CALLS.items():

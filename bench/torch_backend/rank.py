@@ -11,14 +11,13 @@ from timeit import Timer
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
-SAMPLES = 7
-SAMPLE_SECONDS = 0.03
+SAMPLES = 15
+SAMPLE_SECONDS = 0.015
 SIZES = {"4 KiB": 4 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
 NETWORKS = {"0.2 MB": (128, 3), "34 MB": (1024, 8)}  # of gradients: width and depth
 BATCH = 32
-# These get the batch at which half of a step on Gloo is due to DDP.
+# These get the batch at which half of a step on Gloo is communication.
 BALANCED = {"1 MB": (256, 4), "8 MB": (512, 8)}
 
 
@@ -62,6 +61,20 @@ class Idle(dist.ProcessGroup):
         return None
 
 
+class Silent(dist.ProcessGroup):
+    """A group whose calls have ended at once, with nothing sent: the fastest possible backend."""
+
+    def allreduce(self, tensors: list[torch.Tensor], opts: object) -> dist.Work:
+        future = torch.futures.Future()
+        future.set_result(tensors)
+        return torch._C._distributed_c10d._create_work_from_future(future)
+
+    broadcast = allreduce
+
+    def getBackendName(self) -> str:
+        return "silent"
+
+
 def time_overhead(name: str, nbytes: int) -> None:
     x, group, idle = torch.zeros(nbytes // 4), dist.group.WORLD, Idle(0, 1)
     comm, array, tensors, options = (
@@ -97,8 +110,11 @@ def training_steps(width: int, depth: int, batch: int, groups: dict) -> dict[str
         (model(x) - x).square().mean().backward()
         optimizer.step()
 
-    silent = nn.parallel.DistributedDataParallel(copy.deepcopy(network))
-    silent.register_comm_hook(None, noop_hook)
+    silent = nn.parallel.DistributedDataParallel(
+        copy.deepcopy(network),
+        process_group=Silent(dist.get_rank(), dist.get_world_size()),
+        init_sync=False,
+    )
     steps = {
         backend: partial(step, model, torch.optim.SGD(model.parameters(), 0.01))
         for backend, model in (models | {"alone": network, "silent": silent}).items()
@@ -110,15 +126,15 @@ def training_steps(width: int, depth: int, batch: int, groups: dict) -> dict[str
 
 
 def balanced_batch(width: int, depth: int, groups: dict) -> int:
-    """Find the batch at which a step without DDP takes half as long as one on Gloo."""
+    """Find the batch at which a step that sends nothing takes half as long as one on Gloo."""
     batch = BATCH
     for _ in range(4):
         steps = training_steps(width, depth, batch, groups)
-        alone, gloo = (
+        silent, gloo = (
             statistics.median(slowest(Timer(steps[name]), 2) for _ in range(7))
-            for name in ("alone", "gloo")
+            for name in ("silent", "gloo")
         )
-        batch = max(1, round(batch * min(4, max(0.25, (gloo - alone) / alone))))
+        batch = max(1, round(batch * min(4, max(0.25, (gloo - silent) / silent))))
     return batch
 
 
@@ -133,10 +149,10 @@ def main() -> None:
         time_allreduce(f"The same by a future, {size}", by_future, nbytes, groups)
     for size, (width, depth) in NETWORKS.items():
         steps = training_steps(width, depth, BATCH, groups)
-        compare(f"A training step, {size} of gradients", steps)
+        compare(f"{size} of gradients", steps)
     for size, (width, depth) in BALANCED.items():
         steps = training_steps(width, depth, balanced_batch(width, depth, groups), groups)
-        compare(f"A balanced step, {size} of gradients", steps)
+        compare(f"Balanced, {size}", steps)
     dist.destroy_process_group()
 
 
