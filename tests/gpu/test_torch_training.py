@@ -6,9 +6,10 @@ The reference is the same training on the CPU with Gloo.
 import re
 
 import pytest
+from support import nccl
 from support.device_process import ON_HARDWARE
 from support.jobs import TESTS
-from support.pytorch import dist, gloo, torch
+from support.pytorch import ENVIRONMENT, dist, gloo, torch
 from support.torch_training import KINDS
 
 pytestmark = [
@@ -32,6 +33,14 @@ def test_training_on_a_side_stream_has_the_losses_of_the_cpu(on_cuda, kind):
 
     for ours, expected in on_cuda(compare, f".{on_cuda.route}"):
         assert ours == pytest.approx(expected, rel=2e-3)
+
+
+@pytest.mark.parametrize("backend", ["cpu:ucomm,cuda:nccl", "cuda:nccl,cpu:ucomm", "ucomm"])
+def test_groups_are_split_and_used_with_a_backend_for_each_device(start, backend):
+    program = ["-m", "ucomm.run", "-n", 2, "--gpus", 0, "-m", "support.torch_mixed"]
+    job = start(*program, "cuda", backend, env=ENVIRONMENT | nccl.environment())
+    assert job.finish().returncode == 0, job.err
+    assert ("ucomm nccl" if "nccl" in backend else "ucomm ucomm") in job.out
 
 
 def test_the_example_has_the_same_losses_on_the_gpu_and_on_the_cpu(start):

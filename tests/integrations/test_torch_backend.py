@@ -176,6 +176,50 @@ def test_odd_tensors_just_work(on_torch):
     on_torch(odd)
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_that_overlap_give_what_separate_ones_give(on_torch, async_op, dtype):
+    def overlap(rank):
+        def check(call, cut_output, cut_input, **options):
+            frames = [values(rank, 4 * SIZE, dtype=dtype) for _ in range(3)]
+            for written, read in (frames[0], frames[0]), (frames[1], frames[2]):
+                work = call(cut_output(written), cut_input(read), **options, async_op=async_op)
+                assert not async_op or work.wait()
+            assert torch.equal(frames[0], frames[1]), call
+
+        def run(start, length):
+            return lambda frame: frame[start : start + length]
+
+        def parts(frame):
+            return list(frame[: 2 * SIZE].split(2))
+
+        for start in 0, 1, 2 * rank, 2 * SIZE - 1:
+            check(dist.all_gather_single, run(0, 2 * SIZE), run(start, 2))
+            check(dist.reduce_scatter_single, run(start, 2), run(0, 2 * SIZE))
+            check(dist.all_to_all_single, run(0, 2 * SIZE), run(start, 2 * SIZE))
+            check(dist.all_gather, parts, run(start, 2))
+            check(dist.all_to_all, parts, lambda frame, start=start: parts(frame[start:]))
+            check(dist.scatter, run(start, 2), lambda frame: parts(frame) * (rank == 1), src=1)
+        last = torch.zeros(2)
+        dist.all_gather([last] * SIZE, values(rank, 2))
+        assert torch.equal(last, values(SIZE - 1, 2))
+
+    on_torch(overlap)
+
+
+def test_a_sharded_tensor_stays_on_the_cpu_where_there_is_no_gpu(on_torch):
+    def gather(rank):
+        with warnings.catch_warnings(action="ignore"):  # that it is deprecated
+            from torch.distributed._shard import sharded_tensor, sharding_spec
+
+            places = [f"rank:{each}/cpu" for each in range(SIZE)]
+            x = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, places), SIZE)
+            x.gather(0, whole := torch.zeros(SIZE) if rank == 0 else None)
+        return rank or whole.tolist()
+
+    assert on_torch(gather) == [[1] * SIZE, 1, 2]
+
+
 def test_as_on_gloo_a_subclass_is_its_memory_and_autograd_sees_no_write(on_torch):
     def write(rank):
         class Tagged(torch.Tensor):
@@ -450,7 +494,8 @@ def test_timeouts_name_the_late_rank_and_leave_the_work_alive(on_torch):
             dist.barrier()
             dist.all_reduce(x, group=group)
         else:
-            group.set_timeout(timedelta(seconds=0.05))
+            set_timeout = getattr(dist, "set_timeout", dist.distributed_c10d._set_pg_timeout)
+            set_timeout(timedelta(seconds=0.05), group)
             work = dist.all_reduce(x, group=group, async_op=True)
             started = dist.isend(torch.zeros(1), 1 - rank)  # so that only rank 2 is missing
             dist.recv(torch.zeros(1), 1 - rank)

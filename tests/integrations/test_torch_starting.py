@@ -155,9 +155,24 @@ def test_a_device_id_is_accepted_also_by_later_groups_and_meshes(start):
             dist.barrier(group)
             totals.append(x.item())
         assert totals == [2, 2, 2, 2, 1, 1, 2]
+
+        # NCCL makes a communicator each time, and hangs if the ranks' numbers of them differ.
+        Backend = torch._C._distributed_c10d.Backend
+        for backends in "cpu:ucomm,cuda:gloo", "cuda:gloo,cpu:ucomm":
+            with mock.patch.object(Backend, "eager_connect_single_device") as connect:
+                group = dist.new_group(backend=backends)
+            assert connect.call_args_list == [mock.call(gpu)], backends
+            assert isinstance(group._get_backend(gpu), dist.ProcessGroupGloo)  # a parent to split
         dist.destroy_process_group()
     """
     output_of(start("-m", "ucomm.run", "-n", 2, "-c", code, env=ENVIRONMENT))
+
+
+@pytest.mark.slow
+def test_the_gpu_checks_program_for_mixed_groups_runs_with_gloo(start):
+    program = ["-m", "ucomm.run", "-n", 2, "-m", "support.torch_mixed", "cpu"]
+    job = start(*program, "cpu:gloo,cuda:ucomm", env=ENVIRONMENT)
+    assert output_of(job).splitlines()[-1] == "gloo ucomm"
 
 
 def test_the_gpu_benchmarks_ddp_step_is_right_on_both_backends(start):

@@ -1,9 +1,11 @@
 """PyTorch's tools on the ucomm backend: the compiler, checkpoints, profilers and mixed groups."""
 
+import os
 import time
 import warnings
 from datetime import timedelta
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 from support.pytorch import dist, gloo, torch, values
@@ -84,6 +86,72 @@ def test_a_dispatch_mode_counts_what_it_counts_on_gloo(on_torch):
 
     for ours, expected in on_torch(count):
         assert ours[1]["c10d.allreduce_"] == 2 and ours == expected
+
+
+def needs_hooks(on_torch):
+    if not on_torch(lambda rank: hasattr(dist.ProcessGroup, "register_pre_hook"))[0]:
+        pytest.skip("hooks came with PyTorch 2.14")
+
+
+@pytest.mark.parametrize("backend", ["ucomm", "cpu:ucomm,cuda:gloo", "cpu:gloo,cuda:ucomm"])
+def test_hooks_see_what_they_see_on_gloo(on_torch, backend):
+    def watch(rank, backend):
+        group, seen = dist.new_group(backend=backend), []
+
+        def before(call):
+            shapes = [each.shape for each in call.input_tensors + call.output_tensors]
+            seen.append((call.name.name, call.async_op, call.root, call.op_id, shapes))
+
+        group.register_pre_hook(1, before)
+        group.register_post_hook(1, lambda call: seen.append((call.name.name, call.op_id)))
+        results = [each.tolist() for each in calls(rank, group)]
+        work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        assert work.wait() and work.is_completed() and work.get_future().wait()[0] == SIZE
+        group.unregister_pre_hook(1)
+        group.unregister_post_hook(1)
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+        return results, seen
+
+    needs_hooks(on_torch)
+    ours = on_torch(watch, backend)
+    assert len(ours[0][1]) == 28 and ours == on_torch(watch, "gloo")
+
+
+def test_pytorchs_check_for_nan_works(on_torch):
+    def check(rank):
+        with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
+            group = dist.new_group()
+        assert train(rank, ddp(make_model(rank), group), steps=2)
+        with pytest.raises(RuntimeError, match="NaN"):
+            dist.all_reduce(torch.tensor([torch.nan]), group=group)
+        dist.destroy_process_group(group)
+
+    needs_hooks(on_torch)
+    on_torch(check)
+
+
+def test_pipelines_and_tensor_parallel_layers_have_gloos_gradients(on_torch):
+    def gradients(rank, group):
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        torch.manual_seed(0)
+        stage, split, x = torch.nn.Linear(3, 3), torch.nn.Linear(3, 6), values(0, 2 * SIZE, 3)
+        schedule = Schedule1F1B(
+            PipelineStage(stage, rank, SIZE, torch.device("cpu"), group=group),
+            SIZE,
+            torch.nn.functional.mse_loss,
+        )
+        schedule.step(*[x] * (rank == 0), target=x)
+        parallelize_module(split, dist.DeviceMesh.from_group(group, "cpu"), ColwiseParallel())
+        split(x.requires_grad_()).square().sum().backward()
+        return stage.weight.grad, x.grad
+
+    def compare(rank):
+        torch.testing.assert_close(gradients(rank, dist.group.WORLD), gradients(rank, gloo()))
+
+    on_torch(compare)
 
 
 def test_meta_and_fake_tensors_send_nothing(on_torch):
@@ -257,6 +325,8 @@ def test_a_group_refuses_devices_that_it_has_no_backend_for(on_torch):
         with pytest.raises(RuntimeError, match="backend serves cuda, not cpu"):
             dist.all_reduce(torch.ones(1), group=group)
         dist.destroy_process_group(group)
+        with pytest.raises(RuntimeError, match="coalesces only where no device is named"):
+            dist.group.WORLD._start_coalescing(torch.device("cpu"))
         with pytest.raises(ValueError, match="serves cpu and cuda, not xpu"):
             dist.new_group(backend="xpu:ucomm")
         with pytest.raises(ValueError, match="distinct ranks below 3"):

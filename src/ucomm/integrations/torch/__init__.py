@@ -25,9 +25,9 @@ def register() -> None:
         return
     from torch.distributed.rendezvous import _rendezvous_handlers as handlers
 
-    from ucomm.integrations.torch.patches import patch_monitored_barrier
+    from ucomm.integrations.torch.patches import patch_checks_for_gloo
 
-    patch_monitored_barrier()
+    patch_checks_for_gloo()
     distributed.Backend.register_backend(
         "ucomm", _create_group, extended_api=True, devices=["cpu", "cuda"]
     )

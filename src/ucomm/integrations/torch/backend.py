@@ -9,16 +9,12 @@ import torch
 from torch import Tensor
 
 from ucomm.comm.communicator import Comm
-from ucomm.core.worker.request import Request
-from ucomm.errors import Error, MismatchError
-from ucomm.integrations.torch.arguments import CallArgs, as_numpy
-from ucomm.integrations.torch.streams import GroupStreams, StreamWork
-from ucomm.integrations.torch.work import Finish, FutureThread, Work, backend_error
+from ucomm.errors import MismatchError
+from ucomm.integrations.torch.call import Call
+from ucomm.integrations.torch.streams import GroupStreams
+from ucomm.integrations.torch.work import FutureThread, Work
 from ucomm.runtime.p2p.requests import Status
 from ucomm.runtime.p2p.wildcard import ANY, Wildcard
-
-Step = tuple[tuple[Any, ...], dict[str, Any]]
-"""The positional and keyword arguments of one call to the communicator."""
 
 
 class Backend:
@@ -38,102 +34,21 @@ class Backend:
         self.streams = GroupStreams()
         self.calls = 0
         self.done = Work([])  # for every blocking call on the CPU, since making one is slow
-        self._future_thread = FutureThread()
-        self._unfinished: set[Work] = set()  # on the CPU, with something left for PyTorch to do
-
-    def _run(
-        self,
-        call: CallArgs,
-        collective: str,
-        steps: Sequence[Step],
-        outputs: Sequence[Tensor],
-        finish: Finish | None = None,
-    ) -> Work:
-        """Call one of the communicator's collectives once for each step, and return the work."""
-        self.calls += 1
-        if finish is None and call.copies:
-            finish = call.write_back
-        try:
-            stream = call.stream()
-            if not call.blocking:
-                start = getattr(self.comm, f"i{collective}")
-                requests = [start(*given, **named, stream=stream) for given, named in steps]
-                work = self._work(call, stream, outputs, requests, finish, self._future_thread)
-                if isinstance(work, StreamWork):
-                    work.add_to_pending()
-                elif finish is not None:
-                    self._unfinished.add(work)
-                    work.get_future().add_done_callback(lambda _: self._unfinished.discard(work))
-                return work
-            if stream is not None:
-                self.streams.await_pending(call.seconds)  # which runs on another stream
-            run = getattr(self.comm, collective)
-            results = [
-                run(*given, **named, stream=stream, timeout=call.seconds) for given, named in steps
-            ]
-            if finish is not None:
-                finish(results)
-        except Error as error:
-            raise backend_error(error) from error
-        if stream is None:
-            return self.done
-        return StreamWork(self.streams, stream, list(outputs))
-
-    def _work(
-        self,
-        call: CallArgs,
-        stream: Any,
-        outputs: Sequence[Tensor],
-        requests: Sequence[Request[Any]],
-        finish: Finish | None,
-        future_thread: FutureThread | None = None,
-        status: Status | None = None,
-    ) -> Work:
-        """Wrap requests that have started, on the CPU or on a stream."""
-        common = list(outputs), requests, call.seconds, finish
-        if stream is None:
-            work = Work(*common, future_thread, status)
-        else:
-            copies = [copy for _, copy in call.copies]
-            work = StreamWork(self.streams, stream, *common, copies, future_thread, status)
-        work.register_in_flight()
-        return work
+        self.future_thread = FutureThread()
+        self.unfinished: set[Work] = set()  # on the CPU, with something left for PyTorch to do
 
     # Reductions
 
-    def _reduce(
-        self,
-        call: CallArgs,
-        collective: str,
-        steps: Sequence[tuple[Any, Any, dict[str, Any]]],
-        outputs: Sequence[Tensor],
-        has_result: bool = True,
-    ) -> Work:
-        """Run a reduction. Each step is the data, its ``out``, and further arguments."""
-        operator = call.operator(outputs)
-        finish = None
-        if operator == "mean" and not all(_is_inexact(tensor) for tensor in outputs):
-            operator, size = "sum", self.comm.size
-
-            def finish(results: object) -> None:
-                call.write_back()
-                with torch.inference_mode():
-                    for tensor in outputs if has_result else ():
-                        tensor.div_(size, rounding_mode=None if _is_inexact(tensor) else "trunc")
-
-        calls = [((data, operator), {"out": out, **named}) for data, out, named in steps]
-        return self._run(call, collective, calls, outputs, finish)
-
     def allreduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce one tensor, dense or sparse, in place on every rank."""
-        call = CallArgs("all_reduce", self, options, named)
+        call = Call("all_reduce", self, options, named)
         tensor = call.only(tensors)
         if tensor.is_sparse:
             return self._allreduce_sparse(call, tensor)
-        flat = as_numpy(call.output(tensor))
-        return self._reduce(call, "allreduce", [(flat, flat, {})], [tensor])
+        flat = call.output(tensor)
+        return call.reduce("allreduce", [((flat,), {"out": flat})], [tensor])
 
-    def _allreduce_sparse(self, call: CallArgs, tensor: Tensor) -> Work:
+    def _allreduce_sparse(self, call: Call, tensor: Tensor) -> Work:
         if call.operator([tensor]) not in ("sum", "lor"):
             raise ValueError("all_reduce: sparse tensors can only be summed")
         call.admit(tensor, is_copied=True)
@@ -154,31 +69,30 @@ class Backend:
                 tensor.copy_(total.coalesce())
 
         share = kind, own.indices(), own.values()
-        return self._run(call, "allgather", [((share,), {})], [tensor], finish)
+        return call.run("allgather", [((share,), {})], [tensor], finish)
 
     def allreduce_coalesced(self, tensors: list[Tensor], *options: Any, **named: Any) -> Work:
         """Reduce several tensors in place, fused into one collective."""
-        call = CallArgs("all_reduce_coalesced", self, options, named)
+        call = Call("all_reduce_coalesced", self, options, named)
         flats = [call.output(tensor) for tensor in tensors]
-        return self._reduce(call, "allreduce", [(flats, flats, {})], tensors)
+        return call.reduce("allreduce", [((flats,), {"out": flats})], tensors)
 
     def reduce(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Reduce into the root's tensor, and leave the other ranks' as they are."""
-        call = CallArgs("reduce", self, options, named)
+        call = Call("reduce", self, options, named)
         tensor = call.only(tensors)
         is_root = call.root == self.comm.rank
         flat = call.output(tensor) if is_root else call.input(tensor)
-        return self._reduce(call, "reduce", [(flat, flat, {"root": call.root})], [tensor], is_root)
+        step = (flat,), {"root": call.root, "out": flat}
+        return call.reduce("reduce", [step], [tensor], is_root)
 
     def reduce_scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Reduce a list with a tensor for each rank, and give each rank its own."""
-        call = CallArgs("reduce_scatter", self, options, named)
+        call = Call("reduce_scatter", self, options, named)
         output = call.only(outputs)
-        blocks = [
-            call.input(block, is_copied=True) for block in call.per_rank(inputs, self.comm.size)
-        ]
-        step = torch.cat(blocks), call.output(output), {"counts": [len(block) for block in blocks]}
-        return self._reduce(call, "reduce_scatter", [step], [output])
+        blocks = [call.flatten(block, is_copied=True) for block in call.per_rank(inputs)]
+        step = (torch.cat(blocks),), {"out": call.output(output), "counts": [*map(len, blocks)]}
+        return call.reduce("reduce_scatter", [step], [output])
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, *options: Any, **named: Any
@@ -190,22 +104,23 @@ class Backend:
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`reduce_scatter_single` for each pair of tensors, as one piece of work."""
-        call = CallArgs("reduce_scatter_single", self, options, named)
-        steps: list[tuple[Any, Any, dict[str, Any]]] = []
+        call = Call("reduce_scatter_single", self, options, named)
+        steps = []
         for output, whole in zip(outputs, inputs, strict=True):
-            call.require_multiple(whole, output, self.comm.size)
-            steps.append((call.input(whole), call.output(output), {}))
-        return self._reduce(call, "reduce_scatter", steps, outputs)
+            call.require_multiple(whole, output)
+            out = call.output(output)
+            steps.append(((call.input(whole, out, self.comm.rank),), {"out": out}))
+        return call.reduce("reduce_scatter", steps, outputs)
 
     # Moving data
 
     def barrier(self, *options: Any, **named: Any) -> Work:
         """Wait for the group's earlier collectives, for every rank, and for its current stream."""
-        call = CallArgs("barrier", self, options, named)
-        unfinished = self._unfinished.copy()
+        call = Call("barrier", self, options, named)
+        unfinished = self.unfinished.copy()
         has_gpu = (self.streams.device or self.streams.given_device) is not None
         if not (unfinished or has_gpu):
-            return self._run(call, "barrier", [((), {})], [])
+            return call.run("barrier", [((), {})], [])
         if has_gpu:
             self.streams.drain_current()
         pending = self.streams.pending
@@ -217,7 +132,7 @@ class Backend:
             for stream_work in pending:
                 stream_work.await_gpu()
 
-        return self._run(call, "barrier", [((), {})], [], finish)
+        return call.run("barrier", [((), {})], [], finish)
 
     def monitored_barrier(self, timeout: Any = None, wait_all_ranks: bool = False) -> None:
         """Run a plain barrier, whose timeout already names the ranks that it waits for."""
@@ -225,34 +140,37 @@ class Backend:
 
     def broadcast(self, tensors: Any, *options: Any, **named: Any) -> Work:
         """Overwrite every rank's tensor with the root's."""
-        call = CallArgs("broadcast", self, options, named)
+        call = Call("broadcast", self, options, named)
         tensor = call.only(tensors)
-        flat = (
-            call.input(tensor).contiguous() if call.root == self.comm.rank else call.output(tensor)
-        )
-        return self._run(call, "bcast", [((flat, call.root), {"out": flat})], [tensor])
+        if call.root == self.comm.rank and not (tensor.is_sparse or tensor.is_contiguous()):
+            flat = call.flatten(tensor, is_copied=True).contiguous()  # it may be an expanded view
+        else:
+            flat = call.output(tensor)
+        return call.run("bcast", [((flat, call.root), {"out": flat})], [tensor])
 
     def allgather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill a list with each rank's tensor. Their sizes may differ."""
-        call = CallArgs("all_gather", self, options, named)
-        blocks = call.per_rank(outputs, self.comm.size)
-        step = (call.input(call.only(inputs)),), {"out": [call.output(block) for block in blocks]}
-        return self._run(call, "allgather", [step], blocks)
+        call = Call("all_gather", self, options, named)
+        blocks = call.per_rank(outputs)
+        out = [call.output(block) for block in blocks]
+        step = (call.input(call.only(inputs), out[self.comm.rank]),), {"out": out}
+        return call.run("allgather", [step], blocks)
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """Gather several tensors. ``outputs`` has a list like ``inputs`` for each rank."""
-        call = CallArgs("all_gather_coalesced", self, options, named)
+        call = Call("all_gather_coalesced", self, options, named)
         if [len(row) for row in outputs] != [len(inputs)] * self.comm.size:
             raise ValueError(
                 f"all_gather_coalesced needs {self.comm.size} output lists of {len(inputs)} tensors"
             )
+        columns = [[call.output(block) for block in each] for each in zip(*outputs, strict=True)]
         steps = [
-            ((call.input(tensor),), {"out": [call.output(row[index]) for row in outputs]})
-            for index, tensor in enumerate(inputs)
+            ((call.input(tensor),), {"out": out})
+            for tensor, out in zip(inputs, columns, strict=True)
         ]
-        return self._run(call, "allgather", steps, [block for row in outputs for block in row])
+        return call.run("allgather", steps, [block for row in outputs for block in row])
 
     def all_gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
         """Fill ``output`` with the ranks' inputs, end to end."""
@@ -262,47 +180,53 @@ class Backend:
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """`all_gather_single` for each pair of tensors, as one piece of work."""
-        call = CallArgs("all_gather_single", self, options, named)
+        call = Call("all_gather_single", self, options, named)
         steps = []
         for output, block in zip(outputs, inputs, strict=True):
-            call.require_multiple(output, block, self.comm.size)
-            steps.append(((call.input(block),), {"out": call.output(output)}))
-        return self._run(call, "allgather", steps, outputs)
+            call.require_multiple(output, block)
+            out = call.output(output)
+            steps.append(((call.input(block, out, self.comm.rank),), {"out": out}))
+        return call.run("allgather", steps, outputs)
 
     def gather(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Fill the root's list with each rank's tensor."""
-        call = CallArgs("gather", self, options, named)
-        blocks = call.per_rank(outputs, self.comm.size) if call.root == self.comm.rank else []
+        call = Call("gather", self, options, named)
+        blocks = call.per_rank(outputs) if call.root == self.comm.rank else []
         out = [call.output(block) for block in blocks] or None
-        step = (call.input(call.only(inputs)), call.root), {"out": out}
-        return self._run(call, "gather", [step], blocks)
+        step = (call.input(call.only(inputs), out and out[call.root]), call.root), {"out": out}
+        return call.run("gather", [step], blocks)
 
     def gather_single(self, output: Tensor, input: Tensor, *options: Any, **named: Any) -> Work:
         """Fill the root's ``output`` with the ranks' inputs, end to end."""
-        call = CallArgs("gather_single", self, options, named)
+        call = Call("gather_single", self, options, named)
         out = None
         if call.root == self.comm.rank:
-            call.require_multiple(output, input, self.comm.size)
+            call.require_multiple(output, input)
             out = call.output(output)
-        return self._run(call, "gather", [((call.input(input), call.root), {"out": out})], [output])
+        step = (call.input(input, out, call.root), call.root), {"out": out}
+        return call.run("gather", [step], [output])
 
     def scatter(self, outputs: Any, inputs: Any, *options: Any, **named: Any) -> Work:
         """Give each rank its tensor from the root's list."""
-        call = CallArgs("scatter", self, options, named)
+        call = Call("scatter", self, options, named)
         output = call.only(outputs)
-        blocks = call.per_rank(inputs, self.comm.size) if call.root == self.comm.rank else []
-        flats = [call.input(block) for block in blocks] or None
-        step = (flats, call.root), {"out": call.output(output)}
-        return self._run(call, "scatter", [step], [output])
+        blocks = call.per_rank(inputs) if call.root == self.comm.rank else []
+        out = call.output(output)
+        flats = [
+            call.input(block, out if rank == call.root else None)
+            for rank, block in enumerate(blocks)
+        ]
+        step = (flats or None, call.root), {"out": out}
+        return call.run("scatter", [step], [output])
 
     def alltoall(
         self, outputs: list[Tensor], inputs: list[Tensor], *options: Any, **named: Any
     ) -> Work:
         """Send ``inputs[r]`` to rank r, and receive ``outputs[r]`` from it."""
-        call = CallArgs("all_to_all", self, options, named)
-        sent = [call.input(block) for block in call.per_rank(inputs, self.comm.size)]
-        out = [call.output(block) for block in call.per_rank(outputs, self.comm.size)]
-        return self._run(call, "alltoall", [((sent,), {"out": out})], outputs)
+        call = Call("all_to_all", self, options, named)
+        out = [call.output(block) for block in call.per_rank(outputs)]
+        sent = [call.input(block) for block in call.per_rank(inputs)]
+        return call.run("alltoall", [((sent,), {"out": out})], outputs)
 
     def all_to_all_single(
         self,
@@ -314,42 +238,27 @@ class Backend:
         **named: Any,
     ) -> Work:
         """Exchange rows. This is always ``alltoallv``, since only some ranks may give sizes."""
-        call = CallArgs("all_to_all_single", self, options, named)
-        sent, out = call.input(input), call.output(output)
-        counts = call.counts(input, sent, input_split_sizes, self.comm.size)
-        recv_counts = call.counts(output, out, output_split_sizes, self.comm.size)
+        call = Call("all_to_all_single", self, options, named)
+        out = call.output(output)
+        sent = call.input(input)
+        counts = call.counts(input, sent, input_split_sizes)
+        recv_counts = call.counts(output, out, output_split_sizes)
         step = (sent, counts), {"recv_counts": recv_counts, "out": out}
-        return self._run(call, "alltoallv", [step], [output])
+        return call.run("alltoallv", [step], [output])
 
     # Messages
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int = 0) -> Work:
         """Start a send. Ranks are numbered within the group."""
-        call = CallArgs("send", self, (), {})
+        call = Call("send", self, (), {})
         sent = call.input(call.only(tensors))
-        return self._start_message(call, tensors, "isend", sent, dstRank, tag)
+        return call.start_message("isend", ((sent, dstRank, tag), {}), tensors)
 
     def recv(self, tensors: list[Tensor], srcRank: int | Wildcard, tag: int = 0) -> Work:
         """Start a receive, which a timeout does not cancel."""
-        call = CallArgs("recv", self, (), {})
-        out, status = call.output(call.only(tensors)), Status()
-        return self._start_message(call, tensors, "irecv", srcRank, tag, out=out, status=status)
-
-    def _start_message(
-        self, call: CallArgs, tensors: list[Tensor], name: str, *arguments: Any, **named: Any
-    ) -> Work:
-        start, status = getattr(self.comm, name), named.get("status")
-        finish = call.write_back if call.copies else None
-        try:
-            stream = call.stream()
-            request = start(*arguments, **named, stream=stream)
-        except Error as error:
-            raise backend_error(error) from error
-        self.calls += 1
-        work = self._work(call, stream, tensors, [request], finish, status=status)
-        if finish is not None and stream is None:
-            work.get_future()  # which copies the result back though nobody waits
-        return work
+        call = Call("recv", self, (), {})
+        named = {"out": call.output(call.only(tensors)), "status": Status()}
+        return call.start_message("irecv", ((srcRank, tag), named), tensors)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         """Start a receive from any rank. The work's ``source_rank()`` says which it was."""
@@ -395,7 +304,3 @@ class Backend:
     abort = shutdown
     _get_backend_name = name
     _set_default_timeout = set_timeout
-
-
-def _is_inexact(tensor: Tensor) -> bool:
-    return bool(tensor.is_floating_point() or tensor.is_complex())

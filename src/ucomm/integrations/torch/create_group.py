@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -29,12 +30,19 @@ def create_group(description: Any, options: object) -> ProcessGroupUcomm:
     members = list(description.global_ranks_in_group)  # empty for the default group
     seconds = description.timeout.total_seconds() or None
     default = dist.group.WORLD
-    backends, device_id = _request()
+    request, device_id, begun = _request()
+    if not (device_id or torch.cuda.device_count()):
+        dist.Backend.backend_capability["ucomm"] = ["cpu"]  # or ShardedTensor would use a GPU
+    backends = c10d.BackendConfig(request).get_device_backend_map()
     devices = [device for device, name in backends.items() if name == "ucomm"]
     if unknown := set(devices) - {"cpu", "cuda"}:
         raise ValueError(f"the ucomm backend serves cpu and cuda, not {min(unknown)}")
     rest = {device: name for device, name in backends.items() if name != "ucomm"}
-    others = _create_others(description, options, rest, device_id) if rest else None
+    others = None
+    if rest and rest.keys() <= {device.type for device in begun._device_types}:
+        others = _complete_others(begun, description.group_id, device_id)
+    elif rest:
+        others = _create_others(description, options, rest, device_id)
     try:
         if members and isinstance(default, ProcessGroupUcomm):
             comm = derive(default.comm, members, description.group_id, seconds)
@@ -50,18 +58,28 @@ def create_group(description: Any, options: object) -> ProcessGroupUcomm:
     return ProcessGroupUcomm(store, Backend(comm, devices, seconds), others, device_id)
 
 
-def _request() -> tuple[dict[str, str], Any]:
-    """Return the backend that the program has asked for on each device, and its ``device_id``.
+def _request() -> tuple[str, Any, Any]:
+    """Return the program's ``backend`` and ``device_id``, and the group that PyTorch has begun.
 
-    PyTorch tells a plugin neither, so they are read from the function that calls it.
+    PyTorch tells a plugin none of them, so they are read from the function that calls it.
     """
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_new_process_group_helper":
         frame = frame.f_back
     if frame is None:
-        return {"cpu": "ucomm", "cuda": "ucomm"}, None
+        return "ucomm", None, None
     given = frame.f_locals
-    return c10d.BackendConfig(given["backend"]).get_device_backend_map(), given["device_id"]
+    return given["backend"], given["device_id"], given.get("pg")
+
+
+def _complete_others(group: Any, name: str, device_id: Any) -> Any:
+    """Name and connect the group of the backends that the program has listed before ucomm."""
+    group._set_group_name(name)
+    if device_id and torch.device(device_id.type) in group._device_types:
+        backend = group._get_backend(device_id)
+        if backend.supports_splitting:
+            backend.eager_connect_single_device(device_id)
+    return group
 
 
 def _create_others(

@@ -7,23 +7,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch.distributed import distributed_c10d as c10d
 
 from ucomm.comm.communicator import Comm, comm_of
-from ucomm.core.buffers.dlpack import borrow_capsule
 from ucomm.errors import Error
 from ucomm.integrations.torch import operators
-from ucomm.integrations.torch.arguments import COMMON_TYPES, NeedsDispatch
 from ucomm.integrations.torch.backend import Backend
+from ucomm.integrations.torch.call import NeedsDispatch
 from ucomm.integrations.torch.dynamo import never_compiled
 from ucomm.integrations.torch.work import backend_error
 from ucomm.runtime import team_calls
 
 _count_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch.autograd._profiler_enabled
-_AllreduceOptions = dist.AllreduceOptions
-_SUM = dist.ReduceOp.SUM
 _MOMENT = timedelta(milliseconds=1)
 
 
@@ -50,7 +46,7 @@ def _routed(name: str, older_name: str = "") -> Callable[..., Any]:
             device = _device_in([*given, *named.values()])
             if device is not None and device.type not in ("meta", *self.backend.devices):
                 return getattr(self._others, older_name or name)(*given, **named)
-        if not (_count_modes() or _is_profiling()):
+        if not (self.hooks or _count_modes() or _is_profiling()):
             try:
                 return run(self.backend, *given, **named)
             except NeedsDispatch as refusal:
@@ -67,7 +63,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
     The base class sends every call through the dispatcher. This one does so only if that makes a
     difference, since it costs many times a small collective. ``others`` is a plain group with the
-    backends of further devices, or None. ``comm`` and ``streams`` are the backend's.
+    backends of further devices, or None. ``comm`` and ``streams`` are the backend's. ``hooks`` has
+    a key for each hook that PyTorch's kernels are to call.
     """
 
     def __init__(self, store: Any, backend: Backend, others: Any, device_id: Any) -> None:
@@ -76,7 +73,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         self._store = store
         self._others = others
         self._name = self._description = ""
-        self._serves_cpu = "cpu" in backend.devices
+        self.hooks: set[object] = set()
+        self._adapter: Any = None
         self.bound_device_id = device_id
         if device_id is not None and device_id.type in backend.devices:
             self.streams.given_device = device_id
@@ -84,7 +82,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
             other = others._get_backend(device)
             kind = dist.Backend.backend_type_map.get(other.name(), self.BackendType.CUSTOM)
             self._register_backend(device, kind, other)
-            self._set_default_backend(kind)
+            for group in self, others:
+                group._set_default_backend(kind)
 
     all_gather_single = _allgather_base = _routed("all_gather_single", "_allgather_base")
     all_gather_single_coalesced = allgather_into_tensor_coalesced = _routed(
@@ -93,6 +92,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     all_to_all_single = alltoall_base = _routed("all_to_all_single", "alltoall_base")
     allgather = _routed("allgather")
     allgather_coalesced = _routed("allgather_coalesced")
+    allreduce = _routed("allreduce")
     allreduce_coalesced = _routed("allreduce_coalesced")
     alltoall = _routed("alltoall")
     barrier = _routed("barrier")
@@ -111,41 +111,13 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     )
     scatter = _routed("scatter")
     send = _routed("send")
-    _allreduce = _routed("allreduce")
-
-    def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Any:
-        """Reduce one tensor in place on every rank.
-
-        A blocking sum of a plain CPU tensor starts here, as the general parsing would outlast it.
-        """
-        if (
-            type(opts) is _AllreduceOptions
-            and not opts.asyncOp
-            and type(tensors) is list
-            and len(tensors) == 1
-            and type(tensor := tensors[0]) is Tensor
-            and tensor.is_cpu
-            and self._serves_cpu
-            and tensor.dtype in COMMON_TYPES
-            and not (tensor.is_sparse or tensor.is_neg() or _count_modes() or _is_profiling())
-            and tensor.is_contiguous()
-            and opts.timeout.days < 0
-            and opts.reduceOp == _SUM
-        ):
-            backend, flat = self.backend, borrow_capsule(to_dlpack(tensor), tensor)[0].ravel()
-            backend.calls += 1
-            try:
-                self.comm.allreduce(flat, out=flat, timeout=backend.seconds)
-            except Error as error:
-                raise backend_error(error) from error
-            return backend.done
-        return self._allreduce(tensors, *([] if opts is None else [opts]), *more, **named)
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Run a barrier on the CPU's backend, which names the ranks that miss the timeout."""
-        owner = self.backend if self._serves_cpu else self._others_on(torch.device("cpu"))
+        serves_cpu = "cpu" in self.backend.devices
+        owner = self.backend if serves_cpu else self._others_on(torch.device("cpu"))
         # Here, as on Gloo, zero is a limit and not the absence of one.
         limit = self.backend.options._timeout if timeout is None else max(timeout, _MOMENT)
         owner.monitored_barrier(limit, wait_all_ranks)
@@ -160,7 +132,7 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         device_types: Sequence[Any] | None = None,
     ) -> Any:
         """Return a group of ``ranks``, as numbered in this one; None if this rank is not in it."""
-        members = list(ranks)
+        members = sorted(ranks) if torch.__version__ < (2, 14) else list(ranks)  # as Gloo has them
         if not members or len(set(members) & set(range(self.size()))) != len(members):
             raise ValueError(f"split_group needs distinct ranks below {self.size()}, not {members}")
         name = group_name or f"{self._name}:split:{members}"
@@ -185,6 +157,41 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         group._name, group._description = name, description
         return group
 
+    # Hooks, from PyTorch 2.14
+
+    def expect_hook(self, key: object) -> None:
+        """Send calls through PyTorch's own kernels, since only those can call a hook."""
+        if self._adapter is None:
+            self._adapter = operators.adapt(self.backend)
+            for device in self.backend.devices:
+                kind = self.BackendType.UNDEFINED  # which no other backend of the group has
+                self._register_backend(torch.device(device), kind, self._adapter)
+        self.hooks.add(key)
+
+    def _on_each_group(self, method: str, *arguments: Any) -> None:
+        for group in [self, self._others] if self._others else [self]:
+            getattr(dist.ProcessGroup, method)(group, *arguments)
+
+    def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        """Have ``hook`` called before each call is started."""
+        self._on_each_group("register_pre_hook", hook_id, hook)
+        self.expect_hook(("pre", hook_id))
+
+    def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
+        """Have ``hook`` called after each call is started."""
+        self._on_each_group("register_post_hook", hook_id, hook)
+        self.expect_hook(("post", hook_id))
+
+    def unregister_pre_hook(self, hook_id: int) -> None:
+        """Undo `register_pre_hook`."""
+        self._on_each_group("unregister_pre_hook", hook_id)
+        self.hooks.discard(("pre", hook_id))
+
+    def unregister_post_hook(self, hook_id: int) -> None:
+        """Undo `register_post_hook`."""
+        self._on_each_group("unregister_post_hook", hook_id)
+        self.hooks.discard(("post", hook_id))
+
     # What the base class would ask of its C++ backends
 
     @property
@@ -202,10 +209,22 @@ class ProcessGroupUcomm(dist.ProcessGroup):
         return self._others
 
     def _get_backend(self, device: Any) -> Any:
+        """Return the backend for a device's tensors."""
         device = torch.device(device) if isinstance(device, str) else device
-        if device.type not in self.backend.devices:
-            return self._others_on(device)._get_backend(device)
-        return self.backend if device.index is None else _BoundBackend(self.backend)
+        if device.type in self.backend.devices:
+            return self.backend if device.index is None else _BoundBackend(self.backend)
+        other = self._others_on(device)._get_backend(device)
+        return other if device.index is None or self in c10d._world.pg_map else _BoundBackend(other)
+
+    get_backend = _get_backend
+
+    def _start_coalescing(self, device: Any) -> None:
+        if device.type in self.backend.devices:
+            raise RuntimeError("the ucomm backend coalesces only where no device is named")
+        self._others_on(device)._start_coalescing(device)
+
+    def _end_coalescing(self, device: Any) -> Any:
+        return self._others_on(device)._end_coalescing(device)
 
     def _get_sequence_number_for_group(self) -> int:
         return self.backend.calls
@@ -232,6 +251,8 @@ class ProcessGroupUcomm(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         """Store the ``group_desc`` that ``new_group`` was given."""
         self._description = description
+        if self._others:
+            self._others._set_group_desc(description)
 
     def get_group_store(self) -> Any:
         """The store that the group was formed with."""
@@ -257,14 +278,15 @@ class ProcessGroupUcomm(dist.ProcessGroup):
 
 
 class _BoundBackend:
-    """The backend as PyTorch finds it by a ``device_id``.
+    """A backend as PyTorch finds it by a ``device_id``, where it must not say that it can split.
 
-    If it said there that it can split, ``new_group`` would hand it to NCCL as a parent.
+    ``new_group`` would hand ucomm's to NCCL as a parent. And PyTorch would connect a new group's
+    NCCL for a second time, with a split in which the ranks outside the group take no part.
     """
 
     supports_splitting = False
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Any) -> None:
         self._backend = backend
 
     def __getattr__(self, name: str) -> Any:

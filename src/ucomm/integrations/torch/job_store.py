@@ -59,6 +59,10 @@ class JobStore(dist.Store):
         """Return the store itself, which threads can share."""
         return self
 
+    def num_keys(self) -> int:
+        """Refuse, as the job's store has other keys than PyTorch's."""
+        raise NotImplementedError("the job's store cannot count keys; make a TCPStore for that")
+
     @_store_errors()
     def set(self, key: str, value: str | bytes) -> None:
         self._store.set(self._prefix + key, _as_bytes(value))

@@ -3,6 +3,7 @@
 Profilers, dispatch modes, tensor subclasses and the meta device all act on those operators, and
 some of PyTorch's C++ code calls nothing else. `call` sends a group's call through its operator.
 `install` gives the operators kernels that bring it back, since PyTorch's own need a C++ backend.
+Only those call a group's hooks, so for a group that has any, `adapt` makes such a backend.
 """
 
 import functools
@@ -18,8 +19,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ucomm.integrations.torch.arguments import REDUCTIONS, CallArgs
 from ucomm.integrations.torch.backend import Backend
+from ucomm.integrations.torch.call import REDUCTIONS, Call
 from ucomm.integrations.torch.dynamo import never_compiled
 
 OPERATORS = {
@@ -65,7 +66,7 @@ def call(group: Any, method: str, given: Sequence[Any], named: dict[str, Any]) -
     bound.apply_defaults()
     parameters = operator._schema.arguments
     data = [parameter for parameter in parameters if parameter.name not in _OPTIONS]
-    parsed = CallArgs(method, group.backend, bound.args[len(data) :], bound.kwargs)
+    parsed = Call(method, group.backend, bound.args[len(data) :], bound.kwargs)
     values = {
         "process_group": group.boxed(),
         "reduce_op": _boxed_reductions()[parsed.operator([])],
@@ -79,13 +80,15 @@ def call(group: Any, method: str, given: Sequence[Any], named: dict[str, Any]) -
         "config": None,  # NCCL's, from PyTorch 2.16
     }
     if not data:
-        device = parsed.named_device or group.backend.devices[0]
+        device = getattr(parsed.options, "device", None) or group.backend.devices[0]
         values["tensor"] = torch.empty(1, dtype=torch.uint8, device=device)
     for parameter, value in zip(data, bound.args, strict=False):
         values[parameter.name] = _nested(value, str(parameter.type).count("List"))
     outer, _thread.works = getattr(_thread, "works", None), []
     try:
         result = operator(*[values[parameter.name] for parameter in parameters])
+        if _thread.works:
+            return _thread.works[-1]
         return dist.Work.unbox(result[1] if isinstance(result, tuple) else result)
     finally:
         _thread.works = outer
@@ -150,11 +153,13 @@ def _kernel(operator: Any, method: str) -> Callable[..., Any]:
 
     @never_compiled
     def kernel(keys: Any, *arguments: Any) -> Any:
-        backend = getattr(dist.ProcessGroup.unbox(arguments[place]), "backend", None)
-        keys = keys.remove(own_key)
-        if not isinstance(backend, Backend) or _device_of(keys) not in backend.devices:
+        group, keys = dist.ProcessGroup.unbox(arguments[place]), keys.remove(own_key)
+        backend = getattr(group, "backend", None)
+        is_ours = isinstance(backend, Backend) and _device_of(keys) in group.backend.devices
+        if not is_ours or group.hooks:
             return operator.redispatch(keys, *arguments)
-        work = _run(backend, method, dict(zip(names, arguments, strict=False)))
+        values = dict(zip(names, arguments, strict=False))
+        work = _run(group.backend, method, *_method_arguments(method, values))
         if not results:
             return None
         return _boxed(work) if results == 1 else (arguments[0], _boxed(work))
@@ -166,26 +171,44 @@ def _device_of(keys: Any) -> str:
     return str(keys.highestPriorityTypeId().name).removeprefix("Sparse").lower()
 
 
-def _run(backend: Backend, method: str, values: dict[str, Any]) -> Any:
-    """Call the backend with an operator's arguments, of which defaults may be left out."""
+def adapt(backend: Backend) -> Any:
+    """Return a ``c10d::Backend`` that passes its calls on. That takes PyTorch 2.14."""
+
+    def forward(method: str) -> Callable[..., Any]:
+        return lambda _, *arguments: _run(backend, method, *arguments)
+
+    methods = {method: forward(method) for method in OPERATORS}
+    methods |= {"allreduce_sparse": methods["allreduce"], "getBackendName": lambda _: "ucomm"}
+    adapter = never_compiled(type("Adapter", (torch._C._distributed_c10d.Backend,), methods))
+    return adapter(backend.rank(), backend.size())
+
+
+def _method_arguments(method: str, values: dict[str, Any]) -> list[Any]:
+    """Convert an operator's arguments, of which defaults may be left out, to the method's."""
     data = [value for name, value in values.items() if name not in _OPTIONS]
-    run = functools.partial(getattr(backend, method), *data)
-    if method not in ("send", "recv", "recv_anysource"):
-        options = SimpleNamespace(
-            asyncOp=values.get("async_op", True),
-            rootRank=values.get("root_rank", 0),
-            timeout=timedelta(milliseconds=values.get("timeout", -1)),
-        )
-        if "reduce_op" in values:
-            options.reduceOp = dist.ReduceOp.RedOpType(values["reduce_op"].op())
-        run = functools.partial(run, options)
+    if method in ("send", "recv", "recv_anysource"):
+        return data
+    options = SimpleNamespace(
+        asyncOp=values.get("async_op", True),
+        rootRank=values.get("root_rank", 0),
+        timeout=timedelta(milliseconds=values.get("timeout", -1)),
+    )
+    if "reduce_op" in values:
+        options.reduceOp = dist.ReduceOp.RedOpType(values["reduce_op"].op())
+    return [*data, options]
+
+
+def _run(backend: Backend, method: str, *arguments: Any) -> Any:
+    """Call the backend under its name in a profile, and leave the work for `call`."""
     with torch.profiler.record_function(f"ucomm:{_TITLES.get(method, method)}"):
-        return run()
+        work = getattr(backend, method)(*arguments)
+    if (works := getattr(_thread, "works", None)) is not None:
+        works.append(work)
+    return work
 
 
 def _boxed(work: Any) -> Any:
     """Box a work. C++ keeps only its own half alive, so other callers than `call` get a wrapper."""
-    if (works := getattr(_thread, "works", None)) is not None:
-        works.append(work)
+    if getattr(_thread, "works", None) is not None:
         return work.boxed()
     return torch._C._distributed_c10d._create_work_from_future(work.get_future()).boxed()

@@ -29,8 +29,15 @@ def _wrap(name: str, replacement: Callable[..., Any], *owners: Any) -> None:
         setattr(owner, name, wrapper)
 
 
-def patch_monitored_barrier() -> None:
-    """Before 2.14, PyTorch refuses every backend whose name is not "gloo"."""
+def patch_checks_for_gloo() -> None:
+    """Before 2.14, these two serve no backend but PyTorch's own. Programs import them by name."""
+
+    def set_timeout(original: Any, timeout: timedelta, group: Any = None) -> None:
+        chosen = group or dist.group.WORLD
+        if _is_ours(chosen):
+            chosen.set_timeout(timeout)
+        else:
+            original(timeout, group)
 
     def monitored_barrier(
         original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
@@ -46,6 +53,7 @@ def patch_monitored_barrier() -> None:
 
     if torch.__version__ < (2, 14):
         _wrap("monitored_barrier", monitored_barrier, c10d, dist)
+        _wrap("_set_pg_timeout", set_timeout, c10d)
 
 
 def patch_for_group(others: Any) -> None:
@@ -53,6 +61,8 @@ def patch_for_group(others: Any) -> None:
     _patch_builtin_hooks()
     if hasattr(c10d, "_maybe_attach_flight_recorder"):
         _patch_flight_recorder()
+    if hasattr(c10d, "NanCheckHook"):
+        _patch_nan_check()
     if torch.__version__ < (2, 13):
         _patch_dynamo()
     if others and any(
@@ -87,6 +97,20 @@ def _patch_flight_recorder() -> None:
             original(group, *given)
 
     _wrap("_maybe_attach_flight_recorder", attach, c10d)
+
+
+@functools.cache
+def _patch_nan_check() -> None:
+    """From 2.14, this hook registers itself in C++, where a group in Python does not notice."""
+
+    def attach(original: Any, pg: Any) -> Any:
+        if _is_ours(pg):
+            pg.expect_hook("NaN check")
+            if pg._others:
+                original(pg._others)
+        return original(pg)
+
+    _wrap("attach", attach, c10d.NanCheckHook)
 
 
 @functools.cache

@@ -164,6 +164,11 @@ class Work(dist.Work):
             self._future_thread.add(self, trigger)
         return future
 
+    def finish_unattended(self, unfinished: set["Work"]) -> None:
+        """Have the results put in place though nobody waits. Until then, stay in ``unfinished``."""
+        unfinished.add(self)
+        self.get_future().add_done_callback(lambda _: unfinished.discard(self))
+
     def _devices(self) -> list[Any]:
         return []
 

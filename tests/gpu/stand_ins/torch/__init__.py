@@ -128,6 +128,9 @@ class Tensor(stand_in.DeviceArray):
     def numel(self):
         return self._view.size
 
+    def element_size(self):
+        return self._view.itemsize
+
     def is_floating_point(self):
         return "float" in self._view.dtype.name
 

@@ -156,6 +156,10 @@ def isend(tensor, dst, group=None, tag=0):
     return _chosen(group).send([tensor], dst, tag)
 
 
+def _set_pg_timeout(timeout, group=None):
+    raise ValueError("only for Gloo and NCCL")
+
+
 def irecv(tensor, src, group=None, tag=0):
     return _chosen(group).recv([tensor], src, tag)
 
