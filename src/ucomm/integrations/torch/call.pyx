@@ -6,6 +6,7 @@ It is compiled because in Python this would take ten times as long as a small co
 cimport cython
 cimport numpy as cnp
 from cpython.datetime cimport import_datetime, timedelta, timedelta_days
+from cpython.object cimport PyObject_Call
 
 from ucomm.core.buffers.dlpack cimport view_capsule
 
@@ -88,6 +89,7 @@ cdef class Call:
     cdef object device  # of the CUDA tensors, if there are any
     cdef bint has_host_tensor
     cdef list spans  # of the outputs that are written directly; sorted and disjoint
+    cdef object latest  # the one that is not in `spans` yet, which spares most calls the search
     cdef list copies  # the other outputs, each with the contiguous copy that is written instead
 
     def __init__(self, str name, backend, tuple given, dict named):
@@ -204,9 +206,8 @@ cdef class Call:
         if tensor.layout is not STRIDED or tensor.is_contiguous() or (
                 tensor.dim() == 1 and tensor.dtype in PLAIN_TYPES):
             flat = self.flatten(tensor)
-            if not self.is_written(span := span_of(flat)):
-                if span[0] < span[1]:
-                    insort(self.spans, span)
+            if not self.is_written(flat):
+                self.latest = flat
                 return flat
         self.admit(tensor, True)
         tensor = tensor.data
@@ -220,16 +221,24 @@ cdef class Call:
         It is used in place if the smaller of it and ``out`` is that ``block`` of the other.
         """
         flat = self.flatten(tensor)
-        if not (self.spans and self.is_written(span := span_of(flat))):
+        if not self.is_written(flat):
             return flat
-        if out is not None and (
-                is_block_of(span, span_of(out), block) or is_block_of(span_of(out), span, block)):
-            return flat
+        if out is not None:
+            span, other = span_of(flat), span_of(out)
+            if is_block_of(span, other, block) or is_block_of(other, span, block):
+                return flat
         return self.flatten(tensor, True).clone()
 
-    cdef bint is_written(self, tuple span) except -1:
-        cdef Py_ssize_t before = bisect(self.spans, (span[1],)) if self.spans else 0
-        return before > 0 and span[0] < span[1] and span[0] < self.spans[before - 1][1]
+    cdef bint is_written(self, flat) except -1:
+        """Whether it lies, even in part, between the ends of an output."""
+        if self.latest is not None and len(self.latest):
+            insort(self.spans, span_of(self.latest))
+        self.latest = None
+        if not (self.spans and len(flat)):
+            return False
+        start, end = span_of(flat)
+        cdef Py_ssize_t before = bisect(self.spans, (end,))
+        return before > 0 and start < self.spans[before - 1][1]
 
     def require_multiple(self, whole, block):
         """Raise unless ``whole`` holds exactly one tensor like ``block`` for each rank."""
@@ -258,6 +267,7 @@ cdef class Call:
 
     cpdef run(self, str collective, list steps, outputs, finish=None):
         """Call one of the communicator's collectives once for each step, and return the work."""
+        cdef dict named
         backend, stream = self.backend, self.begin()
         if finish is None and self.copies:
             finish = self._write_back
@@ -285,6 +295,7 @@ cdef class Call:
 
     def reduce(self, str collective, list steps, outputs, bint has_result=True):
         """`run` a reduction with the call's operator."""
+        cdef dict named
         operator, finish = self.operator(outputs), None
         if operator == "mean" and not all([is_inexact(tensor) for tensor in outputs]):
             operator, finish = "sum", partial(self._divide, outputs if has_result else ())
@@ -340,8 +351,9 @@ cdef class Call:
 
 cdef list call_steps(method, list steps, stream):
     cdef list results = []
+    cdef dict named
     for given, named in steps:
         if stream is not None:
             named["stream"] = stream
-        results.append(method(*given, **named))
+        results.append(PyObject_Call(method, given, named))
     return results
