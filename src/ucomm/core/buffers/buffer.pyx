@@ -348,21 +348,19 @@ cdef Buffer parse_any(obj, bint writable):
         return None
     if own_hooks(type(obj)):
         return None if writable else parse_subclass(obj)
-    if host_arrays.is_torch_type(type(obj)):
-        form = AS_TORCH
-    elif hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion, which counts its borrowers
+    cdef bint is_tensor = host_arrays.is_torch_type(type(obj))
+    if not is_tensor and hasattr(type(obj), "_lend_to_ucomm"):  # a BufferRegion counts borrowers
         buffer = parse_any(obj._lend_to_ucomm(), writable)
         if buffer.source is not None:
             buffer.source = obj
         return buffer
-    elif not isinstance(obj, cnp.ndarray):
-        form = host_arrays.form_of(obj)
-    if (obj.is_cuda if form == AS_TORCH else type(obj) is not cnp.ndarray) and (
+    if (obj.is_cuda if is_tensor else type(obj) is not cnp.ndarray) and (
             host_arrays.is_on_device(obj)):
         return cuda_backend().parse(obj, writable)
     if isinstance(obj, cnp.ndarray):
         array = np.asarray(obj)
     else:
+        form = AS_TORCH if is_tensor else host_arrays.form_of(obj)
         array = view_exporter(obj, form, writable, &bfloat16)
     if array is None or array.dtype.hasobject:
         return None
