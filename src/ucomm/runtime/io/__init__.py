@@ -1,0 +1,1 @@
+"""Parallel files: the layer below ``MPI.File``, ``comm.save`` and ``comm.load``."""
