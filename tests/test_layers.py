@@ -21,7 +21,7 @@ _LAYERS = """
     collectives collectives.algorithms collectives.base collectives.sched collectives.shm
     collectives.tasks collectives.cuda collectives.calls
     runtime.p2p runtime runtime.dpm runtime.rma runtime.io
-    comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma
+    comm aio MPI._base MPI._datatype MPI._p2p MPI._coll MPI._comm MPI._rma MPI._io
     profiling MPI _interop . integrations integrations.jax integrations.pytest integrations.torch
     info dropin dropin.site dropin.site.without-flag dropin.mpiexec commands
 """

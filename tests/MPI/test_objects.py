@@ -234,7 +234,7 @@ def test_windows_and_the_other_api_load_on_first_use(python):
 
         assert loaded("algorithms.catalogue") == []
         MPI.COMM_WORLD.Dup().Split().Create_cart([1]).Sub([True]).Shrink().Barrier()
-        assert loaded("ucomm.comm", "rma.", "runtime.dpm") == [] and "Win" in dir(MPI)
+        assert loaded("ucomm.comm", "rma.", "runtime.dpm", "io.") == [] and "Win" in dir(MPI)
         assert pickle.loads(bytes.fromhex({saved.succeed().strip()!r})) is MPI.WIN_NULL
         MPI.Win.Allocate(8).Free()
         assert loaded("rma.") and loaded("ucomm.comm") == []

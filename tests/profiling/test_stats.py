@@ -78,6 +78,7 @@ parts = [comm.Psend_init([x, 3, MPI.DOUBLE], 2, other), comm.Precv_init(y[:6], 1
 MPI.Prequest.Startall(parts), parts[0].Pready_range(0, 1), MPI.Request.Waitall(parts)
 window = MPI.Win.Allocate(80, comm=comm)
 window.Fence(), window.Put(x[:2], other), window.Fence(), window.Free()
+MPI.File.Open(comm, os.devnull, MPI.MODE_WRONLY).Write_at_all(0, x[:3])
 be_late(1, waiting=0)
 comm.Allreduce(MPI.IN_PLACE, x[:8])
 assert x[0] == 2
@@ -87,6 +88,7 @@ assert x[0] == 2
     expected = {"Bcast": "160 B", "Alltoallv": "96 B", "Isend": "80 B", "Irecv": "80 B"}
     expected |= {"Message.Recv": "64 B", "Win.Put": "32 B", "Allreduce": "128 B"}
     expected |= {"Psend_init": "96 B", "Precv_init": "96 B"}
+    expected |= {"File.Write_at_all": "48 B"}
     assert {name: sizes[name] for name in expected} == expected
     assert re.search(r"^Allreduce_init +shm_direct +\d +288 B ", report, re.MULTILINE)
     assert calls(report)["Wait (Allreduce_init)"][1] == "6"

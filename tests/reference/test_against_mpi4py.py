@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from support import mpich, reference_windows
+from support import file_views, mpich, reference_windows
 from support.movement import OPENINGS
 from support.reference import on_jobs
 from support.reference_runs import compare
@@ -83,3 +83,9 @@ def test_calls_without_algorithms_agree_with_mpi4py_and_numpy(job, mpi4py_result
 def test_windows(job, mpi4py_results, transport, flavor):
     folder = mpi4py_results(3, reference_windows.__name__)
     job(3, transport).run(reference_windows.compare, folder, flavor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3])
+def test_random_views_give_the_same_files(job, mpi4py_results, tmp_path, size):
+    job(size).run(file_views.compare, mpi4py_results(size, file_views.__name__), tmp_path)

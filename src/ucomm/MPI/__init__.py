@@ -17,6 +17,7 @@ from ucomm.MPI._alloc_mem import (
     _handleof,
     _sizeof,
 )
+from ucomm.MPI._base.c_api import NoCFunctions as _NoCFunctions
 from ucomm.MPI._base.constants import *
 from ucomm.MPI._base.errhandlers import (
     ERRHANDLER_NULL,
@@ -37,8 +38,6 @@ from ucomm.MPI._base.errors import (
     Remove_error_string,
 )
 from ucomm.MPI._base.info import INFO_ENV, INFO_NULL, Info
-from ucomm.MPI._base.unimplemented import FILE_NULL, File, Register_datarep
-from ucomm.MPI._base.unimplemented import NoCFunctions as _NoCFunctions
 from ucomm.MPI._coll.ops import (
     BAND,
     BOR,
@@ -124,6 +123,8 @@ from ucomm.MPI._p2p.requests import REQUEST_NULL, Prequest, Request
 from ucomm.MPI._p2p.status import Status
 
 if _typing.TYPE_CHECKING:
+    from ucomm.MPI._io.datareps import Register_datarep
+    from ucomm.MPI._io.file import FILE_NULL, File
     from ucomm.MPI._rma.win import WIN_NULL, Win
     from ucomm.MPI._session import SESSION_NULL, Session
 
@@ -134,13 +135,14 @@ __pyx_capi__ = _NoCFunctions()
 _MODULE_OF = {
     **dict.fromkeys(("WIN_NULL", "Win"), "_rma.win"),
     **dict.fromkeys(("SESSION_NULL", "Session"), "_session"),
+    **dict.fromkeys(("FILE_NULL", "File"), "_io.file"),
+    "Register_datarep": "_io.datareps",
 }
 
 __all__ = [
     name for name, value in globals().items() if name[0] != "_" and not isinstance(value, _Module)
 ]
-__all__ += ["WIN_NULL", "Win"]
-__all__ += ["SESSION_NULL", "Session"]
+__all__ += ["FILE_NULL", "SESSION_NULL", "WIN_NULL", "File", "Register_datarep", "Session", "Win"]
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -4,6 +4,7 @@ from ucomm.profiling.wrappers import ProfiledCall
 COMM_CALLS: dict[str, str]
 REQUEST_CALLS: dict[str, str]
 WINDOW_CALLS: dict[str, str]
+FILE_CALLS: dict[str, str]
 
 def install() -> None: ...
 

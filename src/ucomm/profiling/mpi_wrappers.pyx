@@ -1,7 +1,7 @@
 """The wrappers that time the calls of ``ucomm.MPI``, if a profile is asked for.
 
 They extend those of ``profiling/wrappers.pyx``, which describes the methods overridden here. A
-call's *subject* is the communicator, window, message or requests that it is called on.
+call's *subject* is the communicator, window, file, message or requests that it is called on.
 """
 
 from libc.stdint cimport int64_t
@@ -20,6 +20,8 @@ from ucomm.profiling.wrappers cimport ABSENT, RECEIVE, CallRecord, ProfiledCall,
 
 from ucomm.MPI._comm.classes import COMM_WORLD, Cartcomm, Distgraphcomm, Graphcomm, Intercomm
 from ucomm.MPI._datatype.buffer import IN_PLACE
+from ucomm.MPI._io.calls import FileState
+from ucomm.MPI._io.file import File
 from ucomm.MPI._p2p.calls import Message
 from ucomm.MPI._p2p.requests import Prequest
 from ucomm.MPI._rma.win import Win
@@ -51,6 +53,7 @@ WINDOW_CALLS = {
         r"r?(put|get|(get_)?accumulate)|fetch_and_op|compare_and_swap|((un)?lock|flush)\w*"
         r"|sync|post|start|complete|wait"),
 }
+FILE_CALLS = {"other": r"i?(read|write)\w*|open|close|sync|set_(view|size)|preallocate"}
 
 
 def install():
@@ -59,6 +62,7 @@ def install():
     wrap_methods([Message], {"receive": r"i?recv"}, ProfiledMpiCall, "Message.")
     wrap_methods([Prequest], REQUEST_CALLS, ProfiledMpiCall)
     wrap_methods([Win], WINDOW_CALLS, ProfiledMpiCall, "Win.")
+    wrap_methods([File], FILE_CALLS, ProfiledMpiCall, "File.")
 
 
 cdef class ProfiledMpiCall(ProfiledCall):
@@ -72,6 +76,8 @@ cdef class ProfiledMpiCall(ProfiledCall):
         state = (<Handle>subject)._state if isinstance(subject, Handle) else None
         if isinstance(state, WinState):
             return (<WinState>state).inner.team
+        if type(state) is FileState:
+            return state.file.ranks.team
         return (<CommState>state).team if isinstance(state, CommState) else None
 
     cdef int64_t rank_in_team(self, subject, int64_t rank) except? -2:

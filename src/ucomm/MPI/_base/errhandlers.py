@@ -65,7 +65,8 @@ def handler_from(errhandler: Errhandler | None, call: str) -> ErrhandlerState | 
 
 def handler_of(handle: Handle | None) -> ErrhandlerState:
     """Return the handle's own error handler, or else the default one."""
-    return getattr(None if handle is None else handle._state, "errhandler", None) or _default
+    own = getattr(None if handle is None else handle._state, "errhandler", None)
+    return own or getattr(handle, "_null_errhandler", None) or _default  # FILE_NULL has one
 
 
 def report(handle: Handle | None, error: BaseException) -> BaseException:
@@ -123,6 +124,9 @@ class ErrorHandling(Handle):
     def Call_errhandler(self, errorcode: int) -> None:
         """Call the error handler. This raises nothing."""
         self._live("Call_errhandler")
+        self._call_errhandler(errorcode)
+
+    def _call_errhandler(self, errorcode: int) -> None:
         if operator.index(errorcode) < SUCCESS:
             raise errors.failure(ERR_ARG, f"Call_errhandler: {errorcode} is no error code")
         handler_of(self).function(self, errors.Exception(errorcode))

@@ -118,11 +118,6 @@ def revoked_error(call: str) -> Exception:
     return failure(constants.ERR_REVOKED, f"{call}: the communicator has been revoked")
 
 
-def not_implemented(call: str, feature: str) -> NotImplementedError:
-    """Return the error that the calls of a missing feature raise."""
-    return NotImplementedError(f"{call}: ucomm.MPI does not have {feature}")
-
-
 @functools.cache
 def _mpi_class_of(kind: type[native.Error]) -> type[Exception]:
     """The class that derives from both MPI.Exception and one of ucomm's error classes."""

@@ -18,27 +18,38 @@ _QUAD = np.dtype([("top", ">u2"), ("fraction", ">u8"), ("rest", "V6")])
 _ONE = np.uint64(1)
 
 
-def size_of(typemap: TypeMap) -> int:
-    """Return the bytes that one item takes in external32."""
-    if typemap in BASIC_TYPES:
-        return BASIC_TYPES[typemap].external_size
-    return sum(size_of(member) * count for member, count in typemap.members)
+class Representation:
+    """How items are stored outside memory. This is external32; a subclass may define another."""
+
+    def size_of(self, typemap: TypeMap) -> int:
+        """Return the bytes that one item takes."""
+        if typemap in BASIC_TYPES:
+            return self.size_of_basic(typemap)
+        return sum(self.size_of(member) * count for member, count in typemap.members)
+
+    def convert(self, typemap: TypeMap, packed: Packed, *, to_external: bool) -> Packed:
+        """Turn packed items into their stored form, or back."""
+        if not packed.size:
+            return packed
+        if typemap.base in BASIC_TYPES:
+            return self.convert_basic(typemap.base, packed, to_external)
+        widths = [(m.size if to_external else self.size_of(m)) * n for m, n in typemap.members]
+        rows = packed.reshape(-1, sum(widths))
+        columns = np.split(rows, np.cumsum(widths[:-1], dtype=int), axis=1)
+        converted = [
+            self.convert(member, column.ravel(), to_external=to_external).reshape(len(rows), -1)
+            for (member, _), column in zip(typemap.members, columns, strict=True)
+        ]
+        return np.concatenate(converted, axis=1).ravel()
+
+    def size_of_basic(self, basic: TypeMap) -> int:
+        return BASIC_TYPES[basic].external_size
+
+    def convert_basic(self, basic: TypeMap, packed: Packed, to_external: bool) -> Packed:
+        return _convert_elements(BASIC_TYPES[basic], packed, to_external).view(np.uint8)
 
 
-def convert(typemap: TypeMap, packed: Packed, *, to_external: bool) -> Packed:
-    """Turn packed items into their portable form, or back."""
-    if not packed.size:
-        return packed
-    if typemap.base in BASIC_TYPES:
-        return _convert_elements(BASIC_TYPES[typemap.base], packed, to_external).view(np.uint8)
-    widths = [(m.size if to_external else size_of(m)) * count for m, count in typemap.members]
-    rows = packed.reshape(-1, sum(widths))
-    columns = np.split(rows, np.cumsum(widths[:-1], dtype=int), axis=1)
-    converted = [
-        convert(member, column.ravel(), to_external=to_external).reshape(len(rows), -1)
-        for (member, _), column in zip(typemap.members, columns, strict=True)
-    ]
-    return np.concatenate(converted, axis=1).ravel()
+EXTERNAL32 = Representation()
 
 
 def _convert_elements(basic: BasicType, packed: Packed, to_external: bool) -> NDArray[Any]:
@@ -50,7 +61,7 @@ def _convert_elements(basic: BasicType, packed: Packed, to_external: bool) -> ND
     given = packed.view(native if to_external else portable)
     converted = given.astype(portable if to_external else native)
     if converted.itemsize < given.itemsize and (lost := given[given != converted]).size:
-        text = f"Pack_external: {lost[0]} does not fit external32's {portable.itemsize} bytes"
+        text = f"{lost[0]} does not fit external32's {portable.itemsize} bytes"
         raise failure(ERR_CONVERSION, f"{text}; use a type of fixed size, such as INT64_T")
     return converted
 

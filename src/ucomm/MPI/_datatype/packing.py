@@ -7,7 +7,7 @@ import numpy as np
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.errors import as_int, failure, text_of
 from ucomm.MPI._base.handles import Handle
-from ucomm.MPI._datatype import external32
+from ucomm.MPI._datatype.external32 import EXTERNAL32
 from ucomm.MPI._datatype.msgspec import Items
 
 
@@ -36,7 +36,7 @@ class Packing(Handle):
         """Like ``Pack``, in the portable representation ``"external32"``."""
         call = _require_external32("Pack_external", datarep)
         items = _items_of(self, call, inbuf, False)
-        packed = external32.convert(items.typemap, items.pack(), to_external=True)
+        packed = EXTERNAL32.convert(items.typemap, items.pack(), to_external=True)
         run, end = _bytes_at(call, outbuf, position, packed.size, True)
         run.unpack(packed)
         return end
@@ -45,15 +45,15 @@ class Packing(Handle):
         """Like ``Unpack``, from the portable representation ``"external32"``."""
         call = _require_external32("Unpack_external", datarep)
         items = _items_of(self, call, outbuf, True)
-        nbytes = items.count * external32.size_of(items.typemap)
+        nbytes = items.count * EXTERNAL32.size_of(items.typemap)
         run, end = _bytes_at(call, inbuf, position, nbytes, False)
-        items.unpack(external32.convert(items.typemap, run.pack(), to_external=False))
+        items.unpack(EXTERNAL32.convert(items.typemap, run.pack(), to_external=False))
         return end
 
     def Pack_external_size(self, datarep: str, count: int) -> int:
         """Return the bytes that ``Pack_external`` takes for so many items."""
         call = _require_external32("Pack_external_size", datarep)
-        return _size_of(call, count, external32.size_of(self._live(call)))
+        return _size_of(call, count, EXTERNAL32.size_of(self._live(call)))
 
 
 def _items_of(datatype: Handle, call: str, memory: Any, writable: bool) -> Items:
