@@ -8,7 +8,7 @@ from support.manual import PAGES, ROOT, anchors, links, prose
 import ucomm
 from ucomm.collectives.algorithms import selection
 
-REFERENCE = "api", "configuration", "errors", "windows"
+REFERENCE = "api", "configuration", "errors", "files", "windows"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

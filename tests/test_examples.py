@@ -52,10 +52,20 @@ def plate():
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_heat_matches_the_stencil_on_the_whole_plate(ranks, plate, tmp_path):
-    output = run_example("heat.py", ranks, tmp_path / "plate.npy")
+    output = run_example("heat.py", ranks, tmp_path)
 
-    np.testing.assert_allclose(np.load(tmp_path / "plate.npy"), plate, rtol=1e-10)
+    np.testing.assert_allclose(np.load(tmp_path / "500.npy"), plate, rtol=1e-10)
     assert numbers(r"^step 500: .* ([\d.]+)$", output) == pytest.approx([plate.mean()], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_heat_restarts_on_another_number_of_ranks(plate, tmp_path):
+    run_example("heat.py", 4, tmp_path)
+    for step in 400, 500:
+        (tmp_path / f"{step}.npy").unlink()
+
+    assert numbers(r"^step (\d+)", run_example("heat.py", 3, tmp_path)) == [400, 500]
+    np.testing.assert_allclose(np.load(tmp_path / "500.npy"), plate, rtol=1e-10)
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 4])

@@ -24,7 +24,7 @@ def with_twins(names):
 
 COMM = """
     rank size local_rank group probe free abort window allocate_window dynamic_window
-    algorithms set_algorithm counters synchronize
+    algorithms set_algorithm counters synchronize save load
 """ + with_twins("""
     send recv sendrecv barrier bcast allreduce reduce scan exscan reduce_scatter allgather gather
     allgatherv gatherv scatter scatterv alltoall alltoallv alltoallw dup split

@@ -2,6 +2,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, Never, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
 import numpy as np
+from _typeshed import StrOrBytesPath
 from numpy.typing import DTypeLike
 from typing_extensions import disjoint_base
 
@@ -558,6 +559,19 @@ class Comm:
         timeout: _Timeout = None,
     ) -> Window: ...
     def dynamic_window(self, *, timeout: _Timeout = None) -> Window: ...
+
+    # Files
+    def save(
+        self, path: StrOrBytesPath, part: Any, *, indices: Any = None, timeout: _Timeout = None
+    ) -> None: ...
+    def load(
+        self,
+        path: StrOrBytesPath,
+        *,
+        indices: Any = None,
+        out: Any = None,
+        timeout: _Timeout = None,
+    ) -> Any: ...
 
     # Failures
     def shrink(self, *, timeout: _Timeout = None) -> Comm: ...

@@ -456,6 +456,25 @@ cdef class Comm:
         """Return a Window without memory, to which each rank can ``attach`` arrays."""
         return run(windows().create_dynamic_window(team_of(self)), timeout)
 
+    # Files
+
+    @collective
+    def save(self, path, part, *, indices=None, timeout=None):
+        """Write the ranks' parts as one .npy file, which replaces ``path`` once it is on disk.
+
+        A part is the rank's rows, or on a ``Cart`` its tile. ``indices`` places it elsewhere: an
+        array of row numbers, or slices.
+        """
+        checkpoints().save(team_of(self), grid_of(self), path, part, indices, timeout)
+
+    @collective
+    def load(self, path, *, indices=None, out=None, timeout=None):
+        """Return this rank's part of a .npy file: its rows, its tile on a ``Cart``, or ``indices``.
+
+        Axes are cut as by ``numpy.array_split``, unless the ranks' ``out`` give the parts' shapes.
+        """
+        return checkpoints().load(team_of(self), grid_of(self), path, indices, out, timeout)
+
     # Failures
 
     def shrink(self, *, timeout=None):
@@ -715,6 +734,16 @@ cdef object windows():
     from ucomm.comm import window  # which would delay the start of every job
 
     return window
+
+
+cdef object checkpoints():
+    from ucomm.comm import checkpoint  # likewise
+
+    return checkpoint
+
+
+cdef tuple grid_of(Comm comm):
+    return tuple(comm.dims) if isinstance(comm, Cart) else (comm.size,)
 
 
 cdef inline object run(Collective request, timeout):
