@@ -6,12 +6,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
+from functools import cache
 from types import CodeType, FrameType
 from typing import Any
 
 from ucomm._util.format import source_line
+from ucomm.bootstrap.monitor.rank_sets import pack_ranks
 from ucomm.collectives.tasks.diagnostics import queues_of
 from ucomm.core.worker import debug_state
 from ucomm.core.worker.request import BlockedWait
@@ -20,6 +22,7 @@ from ucomm.errors import DeadlockError, RankFailedError
 
 _LISTED_REQUESTS = 20
 _LISTED_RANKS = 8
+_RANK_FIELDS = frozenset({"any", "team", "needs", "awaits"})
 _PASSIVE_THREADS = (
     "ucomm-watchdog",
     "ucomm-store",
@@ -133,18 +136,24 @@ class WaitReporter:
     def _edges_of(self, wait: BlockedWait) -> list[dict[str, Any]] | None:
         """The wait's edges in the wait-for graph; None if it may end by itself."""
         edges = debug_state.wait_for_edges_of(wait.request)
-        return edges if all(self._is_own(each["team"]) for each in edges or ()) else None
+        if edges is None or not all(self._is_own(each["team"]) for each in edges):
+            return None
+        return _with_packed_ranks(edges)
 
     def _state(self) -> dict[str, Any]:
         """The part of a report that does not depend on the threads: queues and message counts."""
-        queues = queues_of(self._worker).items()
+        queues = {
+            name: queue
+            for name, queue in queues_of(self._worker).items()
+            if self._is_own(queue.get("team", ()))
+        }
         traffic = debug_state.traffic_by_peer(self._worker).items()
         return {
             "waits": [],
             "uncertainty": "",
             "same_process": [],
             "finalizing": False,
-            "queues": {name: each for name, each in queues if self._is_own(each.get("team", ()))},
+            "queues": dict(zip(queues, _with_packed_ranks(queues.values()), strict=True)),
             "traffic": {peer: counts for peer, counts in traffic if peer < self._size},
         }
 
@@ -176,6 +185,15 @@ class WaitReporter:
             ):
                 return f"thread {name!r} may yet act", same_process
         return "", same_process
+
+
+def _with_packed_ranks(items: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Copy edges or queues for a report. Many of them may list the same team."""
+    pack = cache(pack_ranks)
+    return [
+        item | {name: pack(tuple(item[name])) for name in item.keys() & _RANK_FIELDS}
+        for item in items
+    ]
 
 
 def _other_frames() -> dict[int, FrameType]:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from ucomm import errors
 from ucomm._util.format import warn
 from ucomm.bootstrap.monitor.protocol import report_interval
+from ucomm.bootstrap.monitor.rank_sets import pack_ranks
 from ucomm.bootstrap.store.monitor_client import LocalMonitor, MonitorClient
 from ucomm.core.worker import debug_state
 from ucomm.core.worker.worker import Worker
@@ -39,7 +40,7 @@ class Agreement:
         self.name = name
         self.missing: Sequence[int] = ()
         self.deliver = deliver
-        self.arguments = {"name": name, "members": members, "value": answer, "last_try": False}
+        self.arguments = {"name": name, "members": pack_ranks(members), "value": answer}
 
 
 class Watchdog:
@@ -249,10 +250,11 @@ class Watchdog:
         began = time.monotonic()
         pause = _FIRST_PAUSE
         last_try = False
+        packed = pack_ranks(members)
         with suppress(errors.Error):
             while not self.worker.store_lost:
                 reply = self._monitor.agree(
-                    name=name, members=members, value=answer, last_try=last_try
+                    name=name, members=packed, value=answer, last_try=last_try
                 )
                 if "values" in reply:
                     return dict(reply["values"])
@@ -277,7 +279,7 @@ class Watchdog:
                 "who is left"
             )
         try:
-            reply = self._monitor.agree(**agreement.arguments)
+            reply = self._monitor.agree(**agreement.arguments, last_try=False)
         except errors.Error:
             return None  # the liveness socket tells whether the store is lost for good
         agreement.missing = reply["missing"]

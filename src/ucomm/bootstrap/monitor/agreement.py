@@ -4,7 +4,7 @@ Each member contributes a value. Once every member has contributed, left or fail
 fixed, so all survivors learn the same values and the same list of departed ranks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 _MAX_KEPT = 256  # beyond those that some member has yet to read
@@ -28,7 +28,7 @@ class Agreements:
         self._agreements: dict[str, _Agreement] = {}
 
     def contribute(
-        self, rank: int, name: str, members: list[int], value: Any, last_try: bool
+        self, rank: int, name: str, members: Iterable[int], value: Any, last_try: bool
     ) -> dict[str, Any]:
         """Record a rank's value, and return the agreement's state.
 

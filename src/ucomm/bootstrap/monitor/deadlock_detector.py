@@ -9,7 +9,7 @@ The same reports also reveal two live ranks that cannot reach each other.
 
 import time
 from collections import ChainMap, Counter
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 from ucomm._util.format import name_ranks
@@ -200,7 +200,7 @@ class DeadlockDetector:
                     waits.setdefault(rank, []).append(wait["serial"])
         return by_priority[min(by_priority)] if by_priority else {}
 
-    def _failed_among(self, ranks: list[int]) -> list[int]:
+    def _failed_among(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if self._departed.get(rank) == protocol.FAILED]
 
     def _publish(self, waits: Waits, kind: str, text: str, failed: list[int] | None = None) -> None:

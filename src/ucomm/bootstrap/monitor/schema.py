@@ -8,6 +8,8 @@ describes a report.
 import json
 from typing import Any
 
+from ucomm.bootstrap.monitor.rank_sets import RankSet
+
 _MAX_BYTES = 2 << 20
 _EXTRA_BYTES_PER_RANK = 256
 _MAX_VALUE_DEPTH = 8
@@ -28,7 +30,7 @@ class Validator:
         if report is None:
             return None
         _typed(report["uncertainty"], str)
-        self._ranks(report["same_process"])
+        self._read_ranks(report, "same_process")
         if _typed(report["finalizing"], bool):
             _typed(report["receives"], bool)
         for wait in _typed(report["waits"], list):
@@ -39,7 +41,7 @@ class Validator:
         for queue in _typed(report["queues"], dict).values():
             self._queue(_typed(queue, dict))
         for peer, counts in _typed(report["traffic"], dict).items():
-            self._ranks([int(peer)])
+            self._run(int(peer))
             if counts is not None and len([_count(each) for each in _typed(counts, list)]) != 3:
                 raise ValueError("traffic that is not three counts")
         return report
@@ -49,7 +51,7 @@ class Validator:
         agreement = self._parse(encoded)
         _typed(agreement["name"], str)
         _typed(agreement["last_try"], bool)
-        self._ranks(agreement["members"])
+        self._read_ranks(agreement, "members")
         _require_shallow(agreement["value"])
         return agreement
 
@@ -58,15 +60,26 @@ class Validator:
             raise ValueError(f"a document of {len(encoded)} bytes")
         return json.loads(encoded)
 
-    def _ranks(self, ranks: object) -> None:
-        if any(_count(rank) >= self._size for rank in _typed(ranks, list)):
+    def _run(self, item: object) -> range:
+        """Return the ranks that an item of a set stands for."""
+        bounds = item if isinstance(item, list) else (item, _count(item) + 1, 1)
+        start, stop, step = map(_count, bounds)
+        if stop > self._size:
             raise ValueError("a rank out of range")
+        return range(start, stop, step)
+
+    def _read_ranks(self, fields: dict[str, Any], name: str) -> None:
+        """Replace a field by its `RankSet`."""
+        runs = tuple(map(self._run, _typed(fields[name], list)))
+        if sum(map(len, runs)) > self._size:
+            raise ValueError("more ranks than the job has")
+        fields[name] = RankSet(runs)
 
     def _edge(self, edge: object) -> None:
         fields = _typed(edge, dict)
-        self._ranks(fields["team"])
+        self._read_ranks(fields, "team")
         if "any" in fields:
-            self._ranks(fields["any"])
+            self._read_ranks(fields, "any")
         elif "agreement" not in fields and "queue" not in fields:
             raise ValueError("an edge of no known kind")
         for name in fields.keys() & {"agreement", "queue"}:
@@ -76,7 +89,7 @@ class Validator:
         _count(queue["sequence"])
         _count(queue["queued"])
         for name in queue.keys() & {"needs", "awaits", "team"}:
-            self._ranks(queue[name])
+            self._read_ranks(queue, name)
 
 
 def _typed(value: object, kind: type) -> Any:

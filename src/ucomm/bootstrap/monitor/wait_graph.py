@@ -14,10 +14,11 @@ It is built from one *wait report* per rank. That is a dict, in which ranks are 
 
 A wait ends when any one of its edges is satisfied, and has no edges while its data moves. An edge
 is a message to or from ``any`` of some ranks, the collectives of a ``queue``, or an ``agreement``.
-Each edge also lists the ranks of its communicator, as ``team``.
+Each edge also lists the ranks of its communicator, as ``team``. All these sets of ranks travel as
+``rank_sets.py`` describes.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
 Report = dict[str, Any]
@@ -52,6 +53,7 @@ class WaitGraph:
         self._reports = reports
         self._missing_from = missing_from
         self._certain = certain
+        self._absent: dict[Hashable, set[int]] = {}
         self._blocked = {
             rank for rank, report in reports.items() if not (certain and report["uncertainty"])
         }
@@ -84,8 +86,7 @@ class WaitGraph:
                 other
                 for context, queue in report["queues"].items()
                 if queue["queued"]
-                for other in queue.get("team", ())
-                if self._will_never_call(other, context, _last_called(queue))
+                for other in self._absent_from(context, _last_called(queue), queue.get("team", ()))
             }
         same_process = set(report["same_process"] if self._certain else ())
         if not same_process <= self._blocked or not all(wait["edges"] for wait in report["waits"]):
@@ -104,11 +105,17 @@ class WaitGraph:
             return self._blocked.intersection(self._missing_from(edge["agreement"]))
         context = edge["queue"]
         queue = self._reports[rank]["queues"].get(context, {})
-        return {
-            other
-            for other in queue.get("needs", ())
-            if self._will_never_call(other, context, queue["sequence"])
-        } or self._collective_blockers(rank, context)
+        absent = queue and self._absent_from(context, queue["sequence"], queue.get("needs", ()))
+        return absent or self._collective_blockers(rank, context)
+
+    def _absent_from(self, context: str, sequence: int, ranks: Iterable[int]) -> set[int]:
+        """Those of the ranks that `_will_never_call`. All in a call ask this, so it is kept."""
+        key = context, sequence, ranks if isinstance(ranks, Hashable) else tuple(ranks)
+        if key not in self._absent:
+            self._absent[key] = {
+                rank for rank in ranks if self._will_never_call(rank, context, sequence)
+            }
+        return self._absent[key] & self._blocked
 
     def _will_never_call(self, rank: int, context: str, sequence: int) -> bool:
         """Whether a blocked rank has not called collective number ``sequence`` of a communicator.
