@@ -22,6 +22,8 @@ def test_the_bytes_that_a_client_of_the_store_moves_stay_flat(start, many):
 @pytest.mark.cluster
 def test_each_of_64_ranks_takes_few_endpoints_requests_and_messages_and_little_memory(cluster):
     code = """
+        sys.path.append(sys.argv[1])
+        from support.team_costs import costs_of_teams
         import json, re, numpy as np
         from ucomm.bootstrap import Store
         store = Store(os.environ["UCOMM_STORE"], os.environ["UCOMM_TOKEN"])
@@ -52,11 +54,11 @@ def test_each_of_64_ranks_takes_few_endpoints_requests_and_messages_and_little_m
         assert [comm.recv(source) for source in range(64)] == list(range(64))
         note("everyone")
         assert comm.alltoall([(rank, to) for to in range(64)]) == [(r, rank) for r in range(64)]
-        say(json.dumps(costs))
+        say(json.dumps([costs, costs_of_teams(comm, store, requests)]))
     """
     flags = "--ssh", cluster.stand_in_for_ssh(), "--hosts", "host0:32,host1:32"
-    output = cluster.start(0, *LAUNCHER, *flags, cluster.script(code)).succeed()
-    ranks = list(map(json.loads, output.splitlines()))
+    output = cluster.start(0, *LAUNCHER, *flags, cluster.script(code), TESTS).succeed()
+    ranks, teams = zip(*map(json.loads, output.splitlines()), strict=True)
     assert len(ranks) == 64
     most = {step: Costs(*np.max([each[step] for each in ranks], 0).tolist()) for step in ranks[0]}
     print(*most.items(), sep="\n")
@@ -67,3 +69,16 @@ def test_each_of_64_ranks_takes_few_endpoints_requests_and_messages_and_little_m
     assert most["small"].messages <= 1 + 2 * 6
     assert most["large"].messages <= most["small"].messages + 2 * 32
     assert most["everyone"].resident_mib < most["join"].resident_mib + 32
+
+    ordered = {name: sorted(each[name] for each in teams) for name in teams[0]}
+    print(*((name, values[-2:]) for name, values in ordered.items()), sep="\n")
+    neighbors = 2 * (4 + 3)  # 1 to 4, 8, 16 and 32 ranks away
+    assert ordered["set-up messages"][-1] <= 2 * 5
+    assert ordered["tree messages"][-1] == 0
+    assert ordered["private KiB"][-1] < 32
+    assert ordered["shared KiB"][-1] < 64  # of the 1.7 MiB that are mapped
+    assert 100 < ordered["report bytes"][-1] < 1000
+    assert ordered["stall messages"][-1] <= 2 * neighbors
+    assert ordered["mismatch messages"][-1] <= 2 * neighbors
+    assert ordered["revoke messages"][-2] <= 3 * neighbors  # but for the first to revoke
+    assert ordered["revoke requests"][-1] == 1

@@ -6,7 +6,7 @@ job the store decides who has survived (``watchdog``); across jobs the ranks do 
 
 cimport cython
 
-from ucomm.collectives.base.queue cimport abandon
+from ucomm.collectives.base.queue cimport CollQueue, abandon, tell, visit_neighbors
 from ucomm.collectives.tasks.team cimport Team
 from ucomm.core.p2p.progress cimport drive
 from ucomm.core.sys.interrupts cimport despite_interrupt
@@ -19,10 +19,11 @@ from ucomm.core.worker.worker cimport require_open
 from contextlib import suppress
 
 from ucomm._util.format import name_ranks
-from ucomm.errors import RankFailedError
+from ucomm.errors import Error, RankFailedError
 from ucomm.runtime import agree, team_calls
 
 cdef str REVOKE_KEY = "revoke"
+cdef double CLAIM_SECONDS = 1
 
 
 @cython.final
@@ -134,18 +135,54 @@ def failed_ranks(Team team not None):
         if team.queue.peers[rank].departure not in (PENDING, PEER_LEFT)]
 
 
-def revoke(Team internal not None, teams):
-    """Tell every rank of an internal team of a revocation, and end the collectives of ``teams``.
+cdef bint mark_if_present(CollQueue* queue, int rank, void* marks) noexcept nogil:
+    (<char*>marks)[rank] = queue.peers[rank].departure == PENDING
+    return (<char*>marks)[rank]
 
-    An ordinary message tells them, because it waits at ranks that have not made the team yet.
-    """
-    cdef Team team
-    for rank in range(internal.queue.size):
+
+cdef bint is_first_to_revoke(Team internal) except -1:
+    """Ask the store. After a further failure there is a new first, since the last may be dead."""
+    job = internal.job
+    key = f"ucomm/revoked/{job.identity[0]}/{internal.queue.context}/{len(failed_ranks(internal))}"
+    if job.store is None or internal.worker.store_lost:
+        return True
+    try:
+        return job.store.add(key, 1, timeout=CLAIM_SECONDS) == 1
+    except Error:
+        return True
+
+
+cdef int send_revocation(Team internal, ranks) except -1:
+    for rank in ranks:
         with suppress(RankFailedError):
             team_calls.send(internal, None, rank, REVOKE_KEY)
+    return 0
+
+
+def revoke(Team internal not None, teams):
+    """Tell the ranks of an internal team of a revocation, and end the collectives of ``teams``.
+
+    Every rank that revokes, or hears of it, tells its neighbours in a sparse graph. But a rank
+    that computes, or has freed the communicator, passes nothing on. So the first tells all.
+    An ordinary message tells them, because it waits at ranks that have not made the team yet.
+    """
+    cdef bytearray is_near = bytearray(internal.queue.size)
+    cdef char* near_ranks = is_near
+    cdef Team team
+    cdef int index
+    visit_neighbors(&internal.queue, mark_if_present, near_ranks)
+    is_near[internal.queue.rank] = True
+    send_revocation(internal, [rank for rank, near in enumerate(is_near) if near])
+    others = [rank for rank, near in enumerate(is_near) if not near]
+    cdef bint tells_all = others and is_first_to_revoke(internal)
+    if tells_all:
+        send_revocation(internal, others)
     for team in teams:
         lock(team.queue.engine)
         abandon(&team.queue)
+        for index in range(team.queue.size if tells_all else 0):
+            if not near_ranks[index]:
+                tell(&team.queue, index, &team.queue.revocation)
         unlock_after_change(team.queue.engine)
 
 

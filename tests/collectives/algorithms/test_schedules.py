@@ -244,6 +244,17 @@ def test_the_default_on_4096_ranks_needs_few_peers_and_bounded_memory(collective
         assert held <= TEMPORARIES.get(collective, 0) * schedule.slices
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("collective", ["barrier", "allreduce", "reduce", "bcast", "scan"])
+def test_the_default_for_small_data_is_right_on_4096_ranks_with_few_peers_for_each(collective):
+    hosts = [rank // 32 for rank in range(4096)]
+    _, name = by_size(collective, Placement.NESTED, hosts, False, {})[0]
+    found = check(collective, [build(collective, name, rank, hosts) for rank in range(4096)])
+    assert max(Counter(sender for sender, _ in found.links).values()) <= 2 * log(32) + log(128)
+    assert found.rounds <= 2 * log(32) + log(128)
+    assert found.traffic <= log(4096) and found.temporaries <= TEMPORARIES.get(collective, 0)
+
+
 @each(ROOTED)
 def test_is_right_for_every_root(collective, name):
     for size in range(1, 12):

@@ -1,4 +1,4 @@
-"""The arrays of a collective that has raised are the program's again."""
+"""A revocation reaches the ranks that wait, and their arrays are then the program's again."""
 
 import pytest
 
@@ -141,3 +141,51 @@ def test_the_arrays_are_released_once_a_send_that_was_under_way_has_ended(launch
     """
     job = launch(3, code, "--keep-going").finish()
     assert job.out == "released\nreleased\n", job.err
+
+
+@pytest.mark.slow
+def test_a_revocation_passes_ranks_that_are_busy_or_dead(launch, tmp_path):
+    """Of 12 ranks, 0 and 6 are not neighbours. All between them stay outside ucomm, or die."""
+    code = f"""
+        import numpy as np, ucomm
+        from pathlib import Path
+        from ucomm import MPI
+        def await_flag(name):
+            while not Path({str(tmp_path)!r}, name).exists():
+                time.sleep(0.02)
+        def fails(name, call, *arguments):
+            try:
+                call(*arguments)
+            except (ucomm.ClosedError, MPI.Exception) as error:
+                print(name, "revoked" in str(error), flush=True)
+            Path({str(tmp_path)!r}, name).touch()
+        world = ucomm.world()
+        comm, mpi, later = world.dup(), MPI.COMM_WORLD.Dup(), MPI.COMM_WORLD.Dup()
+        comm.barrier(), mpi.Barrier(), later.Barrier()
+        if rank == 6:
+            world.send(None, 0)
+            fails("probed", comm.bcast, None, 0)
+            fails("told", mpi.Bcast, np.zeros(1), 5)
+            await_flag("dying")
+            fails("received", later.Recv, np.zeros(1), 0)
+        elif rank == 0:
+            world.recv(6)
+            try:
+                comm.bcast(np.ones(1 << 17), timeout=1.5)  # more than its slots hold
+            except ucomm.TimeoutError:
+                fails("given up", comm.barrier)
+            await_flag("probed")
+            mpi.Revoke()
+            await_flag("told")
+            Path({str(tmp_path)!r}, "dying").touch()
+            while len(later.Get_failed().Translate_ranks()) < 10:
+                time.sleep(0.02)
+            later.Revoke()
+            await_flag("received")
+        else:
+            await_flag("dying")
+            os.kill(os.getpid(), signal.SIGKILL)
+    """
+    job = launch(12, code, "--keep-going").finish()
+    names = "given up", "probed", "received", "told"
+    assert sorted(job.out.splitlines()) == [f"{name} True" for name in names], job.err

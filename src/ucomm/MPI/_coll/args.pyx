@@ -20,9 +20,9 @@ from ucomm.collectives.calls.generic_reduce cimport (
 from ucomm.collectives.calls.peers cimport family_of, has_root
 from ucomm.collectives.tasks.composite cimport new_composite
 from ucomm.collectives.tasks.request cimport (
-    INLINE_BLOCKS, CollArgs, Collective, Displacements, Exchange, count_at, even_displacements,
-    follow_device, incoming, init_barrier, init_reduction, new_displacements, outgoing,
-    release_blocks, total_of)
+    INLINE_BLOCKS, CollArgs, Collective, Displacements, Exchange, Reduction, count_at,
+    even_displacements, follow_device, incoming, init_barrier, init_reduction, new_displacements,
+    outgoing, release_blocks, total_of)
 from ucomm.core.buffers.buffer cimport is_plain, parse_buffer, require_intact, runs_overlap
 from ucomm.core.datatype.reduction cimport op_suits
 from ucomm.core.datatype.view cimport BufferView
@@ -433,10 +433,13 @@ cdef Collective init_kernel_reduction(CallArgs* call, CommState state):
     args.reproducible = args.returns_output = False
     input = describe_first(&args.input, operand, operand_owner(call), operand.count)
     output = None
+    cdef bint overwrites_input = False
     if displacements is not None:
         output = describe_first(
             &args.output, &call.receive, call.target, count_at(displacements, state.rank))
-        if operand.low < call.receive.high and call.receive.low < operand.high:
+        overwrites_input = call.source == NULL and args.input.mem_info == NULL
+        if not overwrites_input and (
+                operand.low < call.receive.high and call.receive.low < operand.high):
             input = copy_to_host(&args.input)  # the result would overwrite the first ranks' shares
     elif call.target != NULL and (call.kind != EXSCAN or state.rank):
         output = describe_first(&args.output, &call.receive, call.target, operand.count)
@@ -446,7 +449,9 @@ cdef Collective init_kernel_reduction(CallArgs* call, CommState state):
                 f"{<str>call.name}: the two buffers overlap; use MPI.IN_PLACE")
     cdef int64_t elements = args.input.descriptor.shape[0]
     args.itemsize = args.input.descriptor.nbytes // elements if elements else 1
-    return init_reduction(state.team, &args, input, output, displacements)
+    cdef Reduction request = init_reduction(state.team, &args, input, output, displacements)
+    request.state.overwrites_input = overwrites_input
+    return request
 
 
 cdef Collective init_packed_reduction(CallArgs* call, CommState state):

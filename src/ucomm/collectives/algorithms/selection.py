@@ -40,8 +40,18 @@ class Rule(NamedTuple):
 
 _SHARED, _NESTED = Placement.SHARED, Placement.NESTED
 
+# On shared memory, n ranks that read each other's inputs move n^2 cache lines. A core fetches about
+# ten at once, so beyond this many ranks that takes longer than the three or four steps of a tree.
+_FEW_RANKS = 16
+# `shm_sliced` cuts a slot into a piece for each rank. Beyond this many, those are below 4 KiB.
+_SLICED_RANKS = 32
+_SLOT = 128 * KIB
+
 _SCAN = (
-    Rule("shm_direct", _SHARED),
+    Rule("shm_direct", _SHARED, max_ranks=_FEW_RANKS),
+    Rule("recursive_doubling", _SHARED, 256 * KIB),
+    Rule("shm_direct", _SHARED, 16 * KIB),
+    Rule("pairwise", _SHARED),
     Rule("two_level", _NESTED, 256 * KIB),
     Rule("chain", max_ranks=4),
     Rule("recursive_doubling", up_to=256 * KIB),
@@ -58,10 +68,22 @@ _ROOTED_BLOCKS = (
 )
 
 TABLE: dict[str, tuple[Rule, ...]] = {
-    "barrier": (Rule("shm", _SHARED), Rule("two_level", _NESTED), Rule("dissemination")),
+    "barrier": (
+        Rule("shm", _SHARED, max_ranks=_FEW_RANKS),
+        Rule("shm_tree", _SHARED),
+        Rule("two_level", _NESTED),
+        Rule("dissemination"),
+    ),
     "allreduce": (
         Rule("shm_direct", _SHARED, 16 * KIB, max_ranks=4),
-        Rule("shm_direct", _SHARED, 2 * KIB),
+        Rule("shm_direct", _SHARED, 2 * KIB, max_ranks=_FEW_RANKS),
+        Rule("shm_sliced", _SHARED, max_ranks=_FEW_RANKS),
+        Rule("shm_tree", _SHARED, 4 * KIB),
+        Rule("shm_direct", _SHARED, 256),
+        Rule("shm_sliced", _SHARED, max_ranks=_SLICED_RANKS),
+        Rule("shm_sliced", _SHARED, _SLOT),
+        Rule("halving_doubling", _SHARED, 1024 * KIB),
+        Rule("ring", _SHARED),
         Rule("shm_sliced", _SHARED),
         Rule("two_level", _NESTED, 128 * KIB),
         Rule("two_level_ring", _NESTED),
@@ -76,7 +98,11 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     "reduce": (
         Rule("shm_direct", _SHARED, max_ranks=2),
         Rule("shm_direct", _SHARED, 256 * KIB, max_ranks=4),
-        Rule("shm_direct", _SHARED, 64 * KIB),
+        Rule("shm_direct", _SHARED, 64 * KIB, max_ranks=_FEW_RANKS),
+        Rule("shm_tree", _SHARED, 64 * KIB),
+        Rule("shm_direct", _SHARED, 2 * KIB),
+        Rule("shm_sliced", _SHARED, max_ranks=_SLICED_RANKS),
+        Rule("shm_tree", _SHARED),
         Rule("shm_sliced", _SHARED),
         Rule("two_level", _NESTED, max_hosts=4),
         Rule("two_level", _NESTED, 256 * KIB),
@@ -91,6 +117,10 @@ TABLE: dict[str, tuple[Rule, ...]] = {
     "exscan": _SCAN,
     "reduce_scatter": (
         Rule("shm_direct", _SHARED, 512),
+        Rule("shm_sliced", _SHARED, max_ranks=_SLICED_RANKS),
+        Rule("shm_sliced", _SHARED, _SLOT),
+        Rule("recursive_halving", _SHARED, 1024 * KIB),
+        Rule("ring", _SHARED),
         Rule("shm_sliced", _SHARED),
         Rule("two_level", _NESTED, 256 * KIB),
         Rule("two_level_ring", _NESTED, needs_equal_hosts=True),

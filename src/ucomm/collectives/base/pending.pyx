@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
-from ucomm.collectives.base.queue cimport EVERYONE, CollQueue, Task, disagree, fail
+from ucomm.collectives.base.queue cimport EVERYONE, CollQueue, Task, disagree, fail, tell
 from ucomm.collectives.base.signature cimport Signature
 from ucomm.core.datatype.view cimport BufferView, release_view
 from ucomm.core.p2p.matching cimport (
@@ -162,11 +162,14 @@ cdef void halt(Task* task) noexcept nogil:
     while run != NULL:
         for index in range(run.completed, run.posted):
             transfer = &run.transfers[index].transfer
+            if is_pending(&transfer.operation) and not task.has_told_peers:
+                tell(task.queue, run.transfers[index].peer, &task.queue.revocation)
             if not run.transfers[index].sending:
                 cancel_receive(task.queue.engine, transfer, CANCELLED)
             elif is_pending(&transfer.operation):
                 is_withdrawn &= withdraw_sends(transfer.peer)
         run = run.next
+    task.has_told_peers = True
     task.leaked = not is_withdrawn or has_pending(<ExecState*>task.run, RECEIVES, EVERYONE)
     if task.leaked:
         return

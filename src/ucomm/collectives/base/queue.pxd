@@ -58,9 +58,10 @@ cdef struct CollQueue:  # a communicator's collectives, which run one at a time 
     int64_t idle_rounds  # how often it has been advanced in vain since
     uint32_t history
     uint32_t refusals  # of calls since the last task
-    ListNode early_probes
+    ListNode probes  # about the current collective, or a later one
     Revocation revocation
-    int64_t* sleeping  # our flag in shared memory, if there is any
+    int64_t* sleepers  # a bit for each rank, in shared memory; or NULL
+    int awaited  # the rank that a task on shared memory has last found behind
     void* segments
     RouteMailbox route_mailbox
     Signature remembered[REMEMBERED]
@@ -79,7 +80,8 @@ cdef struct Task:  # what the queue knows of one collective
     void* run  # its transfers, and the executor's state
     uint32_t refusals  # of calls since the task before
     bint done
-    bint asked
+    uint32_t probed_at  # tells how far it was at its last probes; 0 before any
+    bint has_told_peers  # of its transfers, that it is revoked
     bint leaked  # UCX may still use its memory
     bint retained  # so its request has an extra reference, until UCX has finished
 
@@ -89,6 +91,7 @@ cdef struct ReduceTask:  # a reduction, the barrier, or a large broadcast
     BufferView output
     bint has_input
     bint has_output
+    bint overwrites_input  # of reduce_scatter: the output is the start of the input
     int op
     int dtype
     int64_t itemsize
@@ -127,6 +130,8 @@ cdef struct ExchangeTask:  # a collective that only moves data
     int64_t stream_bytes
     int64_t published
 
+ctypedef bint (*Visitor)(CollQueue* queue, int rank, void* argument) noexcept nogil
+
 
 cdef inline int parent_of(int rank) noexcept nogil:
     return (rank - 1) // RADIX if rank else -1
@@ -158,7 +163,10 @@ cdef void open_queue(CollQueue* queue) noexcept nogil
 cdef void close_queue(CollQueue* queue) noexcept nogil
 cdef void enqueue(Task* task, Task* before) noexcept nogil
 cdef void release_place(Task* task) noexcept nogil
-cdef void probe_peers(CollQueue* queue) noexcept nogil
+cdef void visit_neighbors(CollQueue* queue, Visitor visit, void* argument) noexcept nogil
+cdef bint tell(CollQueue* queue, int rank, void* revocation) noexcept nogil
+cdef void probe_peers(
+    CollQueue* queue, bint (*is_awaited)(const Task* task, int rank) noexcept nogil) noexcept nogil
 cdef void fail(CollQueue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void fail_from_next(CollQueue* queue, int64_t outcome, int rank) noexcept nogil
 cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil

@@ -1,16 +1,17 @@
 """The queue that runs a team's collectives in call order. Callers hold the engine's lock.
 
 A collective that cannot finish *revokes* the queue: from its sequence number on, every collective
-ends with the same error. The revocation spreads over the endpoints that exist. That reaches every
-rank that waits, since a rank connects to those it waits for.
+ends with the same error. Each rank passes the revocation on to its neighbours in a sparse graph. In
+case those are busy or gone, a rank that waits long *probes* the ranks that it waits for, and they
+tell it too.
 """
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 from ucomm.collectives.base.signature cimport (
-    SETUP, Signature, extend_history, hears_from_all, is_route_agreement, may_agree)
+    SETUP, Signature, agree, extend_history, hears_from_all, is_route_agreement, may_agree)
 from ucomm.core.datatype.view cimport BufferView, alloc_recv_buffer, copy_data
 from ucomm.core.p2p.connection cimport ControlHandler
 from ucomm.core.p2p.matching cimport close_context, open_context
@@ -18,7 +19,7 @@ from ucomm.core.sys cimport always_inline  # no-cython-lint
 from ucomm.core.sys.list cimport (
     Entry, Key, ListNode, add_entry, detach, find_entry, insert_before, is_empty, make_empty,
     remove_entry)
-from ucomm.core.sys.system cimport store_release
+from ucomm.core.sys.system cimport compare_and_swap, load_acquire
 from ucomm.core.transport.dispatch cimport post_control
 from ucomm.core.transport.engine cimport (
     ABANDONED, DEVICE_FAILED, DISAGREED, DONE, NO_MEMORY, OUTCOMES, PEER_LEFT, PENDING, Engine,
@@ -27,7 +28,7 @@ from ucomm.core.transport.peer_state cimport mark_broken, reject
 from ucomm.core.transport.protocol cimport CONTEXT_MESSAGE
 
 
-cdef struct SignatureProbe:  # a peer's signature for a collective that this rank has not reached
+cdef struct SignatureProbe:  # a waiting peer's signature, for a collective that is not over here
     ListNode link
     int rank
     Signature signature
@@ -41,6 +42,7 @@ cdef struct Tombstone:  # answers for a revoked queue that is gone
 cdef enum:
     ROUNDS_UNTIL_IDLE = 256  # without a move
     IDLE_QUEUES_PER_ROUND = 16
+    NEAR_RANKS = 4  # on either side, all of which are neighbours
 
 
 cdef struct IdleQueues:  # one hook in place of those of the queues that have long stood still
@@ -52,7 +54,7 @@ cdef struct IdleQueues:  # one hook in place of those of the queues that have lo
 cdef void open_queue(CollQueue* queue) noexcept nogil:
     open_context(queue.engine, queue.context)
     make_empty(&queue.tasks)
-    make_empty(&queue.early_probes)
+    make_empty(&queue.probes)
     queue.hook.advance = advance_queue
     queue.hook.announce_sleep = announce_sleep
     queue.listener.entry.key = Key(queue.context, 0, 0)
@@ -71,7 +73,7 @@ cdef void close_queue(CollQueue* queue) noexcept nogil:
     if queue.hook.link.next != NULL:
         detach(&queue.hook.link)
     free_all(&queue.route_mailbox.waiting)
-    free_all(&queue.early_probes)
+    free_all(&queue.probes)
 
 
 cdef void free_all(ListNode* head) noexcept nogil:
@@ -83,8 +85,13 @@ cdef void free_all(ListNode* head) noexcept nogil:
 
 
 cdef void announce_sleep(ProgressHook* hook) noexcept nogil:
-    if (<CollQueue*>hook).sleeping != NULL:
-        store_release((<CollQueue*>hook).sleeping, 1)
+    cdef CollQueue* queue = <CollQueue*>hook
+    if queue.sleepers == NULL:
+        return
+    cdef int64_t* word = queue.sleepers + (queue.rank >> 6)
+    cdef int64_t bits = load_acquire(word)
+    while not compare_and_swap(word, bits, bits | <int64_t>(<uint64_t>1 << (queue.rank & 63))):
+        bits = load_acquire(word)
 
 
 # Running
@@ -96,8 +103,8 @@ cdef inline void begin(CollQueue* queue, Task* task) noexcept nogil:
     task.signature.history = queue.history + task.refusals
     queue.history = extend_history(&task.signature)
     signature_at(queue, queue.sequence)[0] = task.signature
-    if not is_empty(&queue.early_probes):
-        answer_early_probes(queue)
+    if not is_empty(&queue.probes):
+        answer_probes(queue)
     if not is_empty(&queue.route_mailbox.waiting):
         answer_route_messages(queue)
     if queue.route_mailbox.declines_unasked and not is_route_agreement(&task.signature) and (
@@ -260,18 +267,42 @@ cdef bint advance_idle_queues(ProgressHook* hook) noexcept nogil:
 
 # Revoking
 
-cdef void tell_peers(CollQueue* queue, const Revocation* message) noexcept nogil:
-    cdef int rank
-    for rank in range(queue.size):
-        post_control(queue.peers[rank], CONTEXT_MESSAGE, queue.context, message, sizeof(Revocation))
+cdef void visit_neighbors(CollQueue* queue, Visitor visit, void* argument) noexcept nogil:
+    """Visit the ranks 1, 2, 3, 4, 8, 16, ... away on either side, or the next that will do.
+
+    ``visit`` returns whether a rank will. Each rank thus meets the nearest such rank on either
+    side, so the graph stays connected however many have failed.
+    """
+    cdef int side, farthest, distance, stop
+    for side in range(-1, 2, 2):
+        farthest = (queue.size - (side < 0)) // 2
+        distance = stop = 1
+        while distance <= farthest:
+            if distance == stop:
+                stop = stop + 1 if stop < NEAR_RANKS else 2 * stop
+            distance = stop if visit(
+                queue, (queue.rank + side * distance + queue.size) % queue.size, argument
+            ) else distance + 1
+
+
+cdef bint tell(CollQueue* queue, int rank, void* revocation) noexcept nogil:
+    """Send a revocation or a probe. Returns whether the rank is connected, and still there."""
+    cdef Peer* peer = queue.peers[rank]
+    cdef int64_t sent = peer.events_sent
+    post_control(peer, CONTEXT_MESSAGE, queue.context, revocation, sizeof(Revocation))
+    return peer.events_sent != sent and peer.departure == PENDING
 
 
 cdef void revoke(CollQueue* queue, const Revocation* revocation) noexcept nogil:
+    cdef ListNode* link = queue.probes.next
     if queue.revocation.outcome != PENDING and revocation.sequence >= queue.revocation.sequence:
         return
     queue.revocation = revocation[0]  # the earliest cause explains the most
     signal_event(queue.engine)
-    tell_peers(queue, &queue.revocation)
+    visit_neighbors(queue, tell, &queue.revocation)
+    while link != &queue.probes:
+        tell(queue, (<SignatureProbe*>link).rank, &queue.revocation)
+        link = link.next
 
 
 cdef Revocation about_current(CollQueue* queue, int64_t outcome, int rank) noexcept nogil:
@@ -328,14 +359,24 @@ cdef void disagree(CollQueue* queue, int rank, const Signature* theirs) noexcept
 
 
 # Ranks that disagree may all be waiting, so that no signature travels. So a rank that has waited
-# long sends its signature to its peers as a probe, and they compare it with their own.
+# long sends its signature as a probe, and the receivers compare it with their own.
 
-cdef void probe_peers(CollQueue* queue) noexcept nogil:
+cdef void probe_peers(
+        CollQueue* queue,
+        bint (*is_awaited)(const Task* task, int rank) noexcept nogil) noexcept nogil:
+    """Probe the neighbours once, and the awaited ranks whenever those may have changed."""
     cdef Task* task = running_task(queue)
     cdef Revocation probe = about_current(queue, PENDING, queue.rank)
-    if task != NULL and not task.asked:
-        task.asked = True
-        tell_peers(queue, &probe)
+    cdef uint32_t progress = (queue.moves * queue.size + queue.awaited) << 1 | 1
+    cdef int rank
+    if task == NULL or task.probed_at == progress:
+        return
+    if not task.probed_at:
+        visit_neighbors(queue, tell, &probe)
+    task.probed_at = progress
+    for rank in range(queue.size):
+        if rank != queue.rank and is_awaited(task, rank):
+            tell(queue, rank, &probe)
 
 
 cdef void answer(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
@@ -344,16 +385,31 @@ cdef void answer(CollQueue* queue, int rank, const Signature* theirs) noexcept n
         disagree(queue, rank, theirs)
 
 
-cdef void answer_early_probes(CollQueue* queue) noexcept nogil:
-    cdef ListNode* link = queue.early_probes.next
+cdef void answer_probes(CollQueue* queue) noexcept nogil:
+    cdef ListNode* link = queue.probes.next
     cdef SignatureProbe* probe
-    while link != &queue.early_probes:
+    while link != &queue.probes:
         probe = <SignatureProbe*>link
         link = link.next
-        if probe.signature.sequence <= queue.sequence:
+        if probe.signature.sequence == queue.sequence:
             answer(queue, probe.rank, &probe.signature)
+        elif probe.signature.sequence < queue.sequence:
             detach(&probe.link)
             free(probe)
+
+
+cdef void keep_probe(CollQueue* queue, int rank, const Signature* theirs) noexcept nogil:
+    """Keep a probe, once, to compare it in its turn and to tell its sender of a revocation."""
+    cdef ListNode* link = queue.probes.next
+    while link != &queue.probes:
+        if (<SignatureProbe*>link).rank == rank and agree(
+                &(<SignatureProbe*>link).signature, theirs):
+            return
+        link = link.next
+    cdef SignatureProbe* probe = <SignatureProbe*>malloc(sizeof(SignatureProbe))
+    if probe != NULL:
+        probe.rank, probe.signature = rank, theirs[0]
+        insert_before(&queue.probes, &probe.link)
 
 
 cdef bint read_message(const CollQueue* queue, Revocation* message, const char* data,
@@ -369,21 +425,16 @@ cdef bint read_message(const CollQueue* queue, Revocation* message, const char* 
 cdef void on_message(void* owner, Peer* sender, const char* data, size_t length) noexcept nogil:
     cdef CollQueue* queue = <CollQueue*>owner
     cdef Revocation message
-    cdef SignatureProbe* probe
     if not read_message(queue, &message, data, length):
         reject(sender)
     elif message.outcome != PENDING:
         revoke(queue, &message)
     elif queue.revocation.outcome != PENDING:
         post_control(sender, CONTEXT_MESSAGE, queue.context, &queue.revocation, sizeof(message))
-    elif message.sequence <= queue.sequence:
-        answer(queue, message.ranks[0], &message.signatures[0])
     else:
-        probe = <SignatureProbe*>malloc(sizeof(SignatureProbe))
-        if probe != NULL:
-            probe.rank = message.ranks[0]
-            probe.signature = message.signatures[0]
-            insert_before(&queue.early_probes, &probe.link)
+        if message.sequence >= queue.sequence:
+            keep_probe(queue, message.ranks[0], &message.signatures[0])
+        answer(queue, message.ranks[0], &message.signatures[0])
 
 
 cdef void leave_tombstone(const CollQueue* queue) noexcept nogil:

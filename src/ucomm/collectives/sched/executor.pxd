@@ -35,6 +35,7 @@ cdef struct Steps:
     int most_transfers  # in one round
     int most_operands
     int64_t chunk_bytes
+    bint joins_input  # some step takes several slices of it as one
 
 
 @cython.final

@@ -48,11 +48,13 @@ cdef class CompiledSchedule:
                     compiled.target = to_range(step.target)
                     slice_ranges += step.sources
                     compiled.final = step.final
+                    code.joins_input |= any(map(is_joined_input, step.sources))
                 else:
                     compiled.peer = step.peer
                     self.peers.add(step.peer)
                     if compiled.kind == SEND or compiled.kind == RECEIVE:
                         compiled.target = to_range(step.data)
+                        code.joins_input |= is_joined_input(step.data)
                     else:
                         slice_ranges += [(view, 0, 0) for view in step.blocks]
                     transfers += 1 + len(slice_ranges) - first
@@ -77,6 +79,10 @@ cdef class CompiledSchedule:
     def __dealloc__(self):
         free(self.code.steps)
         free(self.slice_ranges)
+
+
+def is_joined_input(slices):
+    return slices.buffer == schedules.INPUT and slices.stop != slices.start + 1
 
 
 cdef SliceRange to_range(slices):
@@ -235,6 +241,7 @@ cdef enum:  # where a run stands in its chunk
 
 cdef struct ReduceState:
     ExecState run
+    const ReduceTask* task
     const Steps* code
     int stage
     int next_step
@@ -273,7 +280,7 @@ cdef ReduceState* open_run(ReduceTask* task, int64_t chunk) noexcept nogil:
     if run == NULL:
         return NULL
     run.run.release = release_scratch
-    run.code = code
+    run.task, run.code = task, code
     run.bounds = <int64_t*>(run + 1)
     run.origins = <intptr_t*>(run.bounds + code.slices + 1)
     run.sources = <const void**>(run.origins + 2 + code.temporary_count)
@@ -297,7 +304,7 @@ cdef inline int64_t slice_start(
         const ReduceTask* task, const ReduceState* run, int index) noexcept nogil:
     """The offset in the input of a slice's share of the current chunk."""
     cdef int64_t skipped = run.chunk * run.chunk_items
-    if task.displacements == NULL:
+    if task.displacements == NULL or run.chunks == 1:
         return skipped * run.itemsize + run.bounds[index]
     return min(task.displacements[index] + skipped, task.displacements[index + 1]) * run.itemsize
 
@@ -314,6 +321,8 @@ cdef inline SliceRange output_range(const ReduceTask* task, const ReduceState* r
 
 
 cdef inline char* address(const ReduceState* run, SliceRange slices) noexcept nogil:
+    if slices.buffer == INPUT and not run.stages_input:
+        return run.task.input.data + slice_start(run.task, run, slices.start)
     return <char*>(run.origins[slices.buffer] + run.bounds[slices.start])
 
 
@@ -340,7 +349,6 @@ cdef int64_t place_buffers(const ReduceTask* task, ReduceState* run) noexcept no
     cdef int64_t used = 0
     cdef SliceRange slices
     cdef int buffer
-    run.origins[INPUT] = <intptr_t>task.input.data + slice_start(task, run, 0)
     run.origins[OUTPUT] = (
         <intptr_t>task.output.data + output_offset(task, run)
         - run.bounds[output_range(task, run).start])
@@ -367,8 +375,9 @@ cdef inline bint serves_in_place(
 
 cdef bint find_scratch(const ReduceTask* task, ReduceState* run) noexcept nogil:
     cdef MemInfo* home = task.input.mem_info
-    run.stages_input = task.has_input and (not serves_in_place(task, run, &task.input)
-                                           or (task.displacements != NULL and run.chunks > 1))
+    run.stages_input = task.has_input and (
+        not serves_in_place(task, run, &task.input) or task.overwrites_input
+        or (task.displacements != NULL and run.chunks > 1 and run.code.joins_input))
     run.stages_output = task.has_output and not serves_in_place(task, run, &task.output)
     cdef int64_t needed = place_buffers(task, run)
     if run.scratch != NULL and needed <= run.scratch_bytes:
@@ -512,11 +521,19 @@ cdef void take_step(ReduceTask* task, ReduceState* run, const Step* step) noexce
                           divisor(&task.task, step))
 
 
+cdef inline bint is_ahead(const ReduceTask* task, const ReduceState* run) noexcept nogil:
+    """Whether the other run has yet to open an earlier chunk."""
+    cdef const ReduceState* other = <ReduceState*>(run.run.next if run.run.next else task.task.run)
+    return other.chunk + (other.stage != UNOPENED) < run.chunk
+
+
 cdef bint advance_run(ReduceTask* task, ReduceState* run) noexcept nogil:
     """Go as far as possible within one chunk."""
     cdef const Step* step
     cdef bint moved = run.stage == UNOPENED
     if run.stage == UNOPENED:
+        if task.overwrites_input and is_ahead(task, run):  # its output may lie on that one's input
+            return False
         if not open_chunk(task, run):
             return True
         run.stage = BETWEEN_ROUNDS

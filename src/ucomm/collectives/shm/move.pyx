@@ -215,7 +215,7 @@ cdef inline const BlockHeader* find_entry(const ExchangeTask* task, const Buffer
 cdef inline bint open_block(ShmTeam* segments, ExchangeTask* task, int index) noexcept nogil:
     """Look the block up in its sender's directory; if its data is at hand, read that too."""
     cdef BufferView* block = &task.views[index]
-    cdef char* stream = <char*>inline_of(segments.of[block.peer], &task.task) + STREAM_START
+    cdef char* stream = <char*>inline_of(segments.of + block.peer, &task.task) + STREAM_START
     prefetch(<BlockHeader*>stream + block.position)
     cdef InlineSlot* inlined = agreed_inline(segments, &task.task, block.peer)
     if inlined == NULL:
@@ -245,7 +245,7 @@ cdef inline bint open_block(ShmTeam* segments, ExchangeTask* task, int index) no
 
 cdef inline bint read_chunk(ShmTeam* segments, ExchangeTask* task, int index) noexcept nogil:
     cdef BufferView* block = &task.views[index]
-    cdef InlineSlot* inlined = inline_of(segments.of[block.peer], &task.task)
+    cdef InlineSlot* inlined = inline_of(segments.of + block.peer, &task.task)
     cdef const StreamHeader* header = <StreamHeader*>inlined.data
     cdef int64_t* done = &task.offsets[index + task.receives]
     cdef int64_t chunk = task.offsets[index] // SLOT_BYTES
@@ -272,17 +272,17 @@ cdef void release_chunks(ShmTeam* segments, ExchangeTask* task) noexcept nogil:
     cdef int stop = task.sends + task.receives
     for index in range(first, stop):
         if task.views[index].peer != NOBODY:
-            segments.needed[task.views[index].peer] = INT64_MAX
+            segments.peers[task.views[index].peer].needed = INT64_MAX
     for index in range(first, stop):
         peer = task.views[index].peer
         if task.offsets[index] != READ:
-            segments.needed[peer] = min(segments.needed[peer], task.offsets[index])
+            segments.peers[peer].needed = min(segments.peers[peer].needed, task.offsets[index])
     for index in range(first, stop):
         peer = task.views[index].peer
         if not travels(&task.views[index], segments.queue.rank):
             continue
-        needed = segments.needed[peer]
-        header = <StreamHeader*>inline_of(segments.of[peer], &task.task).data
+        needed = segments.peers[peer].needed
+        header = <StreamHeader*>inline_of(segments.of + peer, &task.task).data
         if needed != UNOPENED and header.ring != INLINE:
             needed = min(needed, header.stream_bytes + SLOT_BYTES - 1)
             consume_before(

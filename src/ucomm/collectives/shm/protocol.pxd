@@ -1,5 +1,6 @@
 # The shared-memory protocol. Every rank has its part of a communicator's segment, which it alone
-# writes (but for the sleeping flag) and all others read.
+# writes and all others read. The segment starts with a `Header`, then has each rank's `Segment`,
+# and then each rank's `Slots`, so small collectives need few page tables.
 #
 # For each collective a rank publishes an *inline slot*: its signature, with small data beside it.
 # Larger data goes in chunks through a ring of larger slots. A writer reuses an inline slot once all
@@ -11,12 +12,12 @@
 # Ordering, on Arm as on x86: data is written before a release store of its inline slot's sequence
 # or of `produced`, and read after an acquire load of that. Readers finish reading before a release
 # store of `consumed` or `finished`, which the writer acquires before it overwrites. A sleeper
-# stores its flag, fences, and looks again; a publisher stores, fences, and reads the flags. With
+# sets its bit, fences, and looks again; a publisher stores, fences, and reads the bits. With
 # full fences on both sides, at least one of the two sees the other's store. Stores that go
 # past the cache are not ordered by a release store, so the code that makes them ends with a fence.
 
-from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
+from libc.string cimport memcpy
 
 from ucomm.collectives.base.queue cimport CollQueue, Task, disagree, fail, signature_at
 from ucomm.collectives.base.signature cimport Signature, agree
@@ -33,6 +34,9 @@ from ucomm.core.transport.protocol cimport CREDIT
 
 cdef extern from "sys/affinity.h" nogil:
     void move_to_emptier_core(const int* cores, int ranks, int here)
+
+cdef extern from * nogil:
+    int lowest_bit "__builtin_ctzll"(uint64_t word)
 
 cdef enum:
     MAX_RANKS = 256
@@ -64,45 +68,57 @@ cdef struct InlineSlot:
     Signature signature
     char data[INLINE_BYTES]
 
+cdef struct Header:
+    uint64_t cookie
+    char padding[120]
+    int64_t sleepers[16]  # a bit for each rank, and padding
+    int64_t cores[MAX_RANKS]  # where each rank last ran, if ranks outnumber cores
+
 cdef struct Segment:
-    char shift[SLOT_SHIFT]
-    char slots[2][SLOTS][SLOT_BYTES]
-    char short_slots[SHORT_SLOTS][SHORT_SLOT_BYTES]
     InlineSlot inline_slots[INLINE_SLOTS]
-    Counter sleeping
-    Counter core  # where the rank last ran, if ranks outnumber cores
+    Counter entered  # the sequence number of the last collective on a tree, which publishes late
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
     Counter memory_types[2]
     Counter offered  # the sequence number of the last collective that it offered to run on its GPU
     Counter produced[RINGS]  # chunks, ever
-    int64_t consumed[RINGS][MAX_RANKS]  # of each writer's chunks
+    int64_t consumed[MAX_RANKS][RINGS]  # of each writer's chunks
+
+cdef struct Slots:
+    char long_slots[2][SLOTS][SLOT_BYTES]
+    char short_slots[SHORT_SLOTS][SHORT_SLOT_BYTES]
+    char scratch[SLOT_BYTES]  # which nobody else reads
 
 cdef struct Readers:
     uint64_t words[MAX_RANKS >> 6]
 
-cdef struct ShmTeam:  # this rank's private view of a team's segments
+cdef struct PeerState:
+    int64_t consumed[RINGS]  # of our chunks, as last seen
+    int64_t needed  # the first offset in its stream that we have yet to read
+
+cdef struct ShmTeam:  # this rank's private view of a team's segment
     Mapping mapping
     CollQueue* queue
-    char* memory
     SegmentName name
+    Header* header
     Segment* own
-    Segment* of[MAX_RANKS]
+    Segment* of  # by rank, as are the next three
+    Slots* slots
+    PeerState* peers
+    const void** sources
     int64_t all_finished  # a lower bound
+    int laggard  # the rank that last kept an inline slot in use
     int64_t released
     int64_t inline_uses[INLINE_SLOTS]
     int64_t produced[RINGS]
-    int64_t consumed[RINGS][MAX_RANKS]  # of our chunks, as last seen
-    Readers readers[RINGS][SHORT_SLOTS]
+    Readers long_readers[2][SLOTS]
+    Readers short_readers[SHORT_SLOTS]
     CopyTuner copy_tuner
     unsigned waits
     double next_census
     int memory_type_turn
     int departures_seen
     bint has_departed_peer
-    const void* sources[MAX_RANKS]
-    int64_t needed[MAX_RANKS]
-    char scratch[SLOT_BYTES]
 
 
 cdef inline InlineSlot* inline_of(Segment* segment, const Task* task) noexcept nogil:
@@ -112,20 +128,31 @@ cdef inline InlineSlot* inline_of(Segment* segment, const Task* task) noexcept n
 cdef inline InlineSlot* claim_inline(ShmTeam* segments, const Task* task) noexcept nogil:
     """Our inline slot for this collective; NULL while somebody may still read what it holds."""
     cdef int64_t last_use = segments.inline_uses[<size_t>task.signature.sequence % INLINE_SLOTS]
-    cdef int64_t least = task.signature.sequence
-    cdef Segment* segment
-    cdef bint batched
-    cdef int rank
-    if last_use > segments.all_finished:
-        batched = last_use + RELEASE_BATCH <= segments.own.finished.value
-        for rank in range(segments.queue.size):
-            segment = segments.of[rank]
-            least = min(least, load_acquire(
-                &segment.released.value if batched else &segment.finished.value))
-        segments.all_finished = least
-        if last_use > least:
-            return NULL
+    if last_use > segments.all_finished and not have_all_finished(segments, last_use):
+        return NULL
     return inline_of(segments.own, task)
+
+
+cdef inline bint have_all_finished(ShmTeam* segments, int64_t sequence) noexcept nogil:
+    """Look at the rank that was behind last time first, so that polling reads one counter."""
+    cdef bint batched = sequence + RELEASE_BATCH <= segments.own.finished.value
+    cdef int64_t finished, least = INT64_MAX
+    cdef int _, rank = segments.laggard
+    for _ in range(segments.queue.size):
+        finished = load_acquire(
+            &segments.of[rank].released.value if batched else &segments.of[rank].finished.value)
+        if finished < sequence:
+            segments.laggard = segments.queue.awaited = rank
+            return False
+        least = min(least, finished)
+        rank = rank + 1 if rank + 1 < segments.queue.size else 0
+    segments.all_finished = least
+    return True
+
+
+cdef inline void note_that_all_have_come(ShmTeam* segments, const Task* task) noexcept nogil:
+    """They have then finished the earlier collectives, and no counter need be read to know it."""
+    segments.all_finished = task.signature.sequence - 1
 
 
 cdef inline void publish_inline(ShmTeam* segments, const Task* task) noexcept nogil:
@@ -143,7 +170,7 @@ cdef inline void publish_inline(ShmTeam* segments, const Task* task) noexcept no
 cdef inline void report_disagreement(
         ShmTeam* segments, const Task* task, int rank) noexcept nogil:
     """Blame the earliest collective in which the rank's inline slot differs from our signature."""
-    cdef Signature theirs = inline_of(segments.of[rank], task).signature
+    cdef Signature theirs = inline_of(segments.of + rank, task).signature
     cdef const Signature* earlier
     cdef const Signature* ours
     cdef int64_t sequence
@@ -159,8 +186,9 @@ cdef inline void report_disagreement(
 cdef inline InlineSlot* agreed_inline(
         ShmTeam* segments, const Task* task, int rank) noexcept nogil:
     """The rank's inline slot, once it is there. NULL before, and if its signature differs."""
-    cdef InlineSlot* inlined = inline_of(segments.of[rank], task)
+    cdef InlineSlot* inlined = inline_of(segments.of + rank, task)
     if load_acquire(&inlined.signature.sequence) != task.signature.sequence:
+        segments.queue.awaited = rank
         return NULL
     if agree(&inlined.signature, &task.signature):
         return inlined
@@ -177,39 +205,49 @@ cdef inline int64_t slot_count(int ring) noexcept nogil:
 
 
 cdef inline Readers* next_readers(ShmTeam* segments, int ring) noexcept nogil:
-    return &segments.readers[ring][segments.produced[ring] & (slot_count(ring) - 1)]
+    if ring == SHORT_INPUTS:
+        return &segments.short_readers[<size_t>segments.produced[ring] % SHORT_SLOTS]
+    return &segments.long_readers[ring][<size_t>segments.produced[ring] % SLOTS]
 
 
 cdef inline char* chunk_of(ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
     if ring == SHORT_INPUTS:
-        return segments.of[rank].short_slots[<size_t>chunk % SHORT_SLOTS]
-    return segments.of[rank].slots[ring][<size_t>chunk % SLOTS]
+        return segments.slots[rank].short_slots[<size_t>chunk % SHORT_SLOTS]
+    return segments.slots[rank].long_slots[ring][<size_t>chunk % SLOTS]
+
+
+cdef inline int words_for(int ranks) noexcept nogil:
+    return (ranks + 63) >> 6
 
 
 cdef inline char* claim_slot(ShmTeam* segments, int ring) noexcept nogil:
     """The slot for our next chunk; NULL while a reader still needs the chunk in it."""
     cdef int64_t chunk = segments.produced[ring]
-    cdef Readers* readers = next_readers(segments, ring)
+    cdef uint64_t* readers = next_readers(segments, ring).words
     cdef int own_rank = segments.queue.rank
     cdef int64_t* seen
-    cdef int rank
-    for rank in range(segments.queue.size):
-        if readers.words[rank >> 6] >> (rank & 63) & 1 and rank != own_rank:
-            seen = &segments.consumed[ring][rank]
-            if seen[0] <= chunk - slot_count(ring):
-                seen[0] = load_acquire(&segments.of[rank].consumed[ring][own_rank])
-            if seen[0] <= chunk - slot_count(ring):
-                return NULL
-    memset(readers, 0, sizeof(Readers))
+    cdef int word, rank
+    for word in range(words_for(segments.queue.size)):
+        while readers[word]:
+            rank = 64 * word + lowest_bit(readers[word])
+            seen = &segments.peers[rank].consumed[ring]
+            if rank != own_rank and seen[0] <= chunk - slot_count(ring):
+                seen[0] = load_acquire(&segments.of[rank].consumed[own_rank][ring])
+                if seen[0] <= chunk - slot_count(ring):
+                    segments.queue.awaited = rank
+                    return NULL
+            readers[word] &= readers[word] - 1
     return chunk_of(segments, own_rank, ring, chunk)
 
 
 cdef inline void add_readers(ShmTeam* segments, int ring, int first, int stop) noexcept nogil:
     """Name ranks that will consume the chunk in the claimed slot."""
     cdef Readers* readers = next_readers(segments, ring)
-    cdef int rank
-    for rank in range(first, stop):
-        readers.words[rank >> 6] |= <uint64_t>1 << (rank & 63)
+    cdef int count
+    while first < stop:
+        count = min(stop - first, 64 - (first & 63))
+        readers.words[first >> 6] |= ~<uint64_t>0 >> (64 - count) << (first & 63)
+        first += count
 
 
 cdef inline void publish_chunk(ShmTeam* segments, int ring) noexcept nogil:
@@ -218,12 +256,15 @@ cdef inline void publish_chunk(ShmTeam* segments, int ring) noexcept nogil:
 
 
 cdef inline bint has_chunk(ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
-    return load_acquire(&segments.of[rank].produced[ring].value) > chunk
+    if load_acquire(&segments.of[rank].produced[ring].value) > chunk:
+        return True
+    segments.queue.awaited = rank
+    return False
 
 
 cdef inline void consume_before(
         ShmTeam* segments, int rank, int ring, int64_t chunk) noexcept nogil:
-    store_release(&segments.own.consumed[ring][rank], chunk)
+    store_release(&segments.own.consumed[rank][ring], chunk)
 
 
 cdef inline void fill_slot(ShmTeam* segments, char* slot, const BufferView* view, int64_t offset,
@@ -254,8 +295,8 @@ cdef inline void check_departed_peers(ShmTeam* segments, const Task* task) noexc
 
 cdef inline int64_t publish_core(ShmTeam* segments) noexcept nogil:
     cdef int64_t core = sched_getcpu()
-    if segments.own.core.value != core:
-        store_release(&segments.own.core.value, core)
+    if segments.header.cores[segments.queue.rank] != core:
+        store_release(&segments.header.cores[segments.queue.rank], core)
     return core
 
 
@@ -273,7 +314,7 @@ cdef inline void spread_out(ShmTeam* segments) noexcept nogil:
         return
     segments.next_census = now() + 1.0 / <int>CENSUSES_PER_SECOND
     for rank in range(segments.queue.size):
-        cores[rank] = load_acquire(&segments.of[rank].core.value)
+        cores[rank] = load_acquire(&segments.header.cores[rank])
         here += cores[rank] == core
         if cores[rank] == core and rank > segments.queue.rank:
             return
@@ -286,8 +327,8 @@ cdef inline void consider_spinning(ShmTeam* segments, const Task* task) noexcept
     cdef int64_t core = publish_core(segments)
     cdef int rank
     for rank in range(segments.queue.size):
-        if load_acquire(&segments.of[rank].core.value) == core and (
-                load_acquire(&inline_of(segments.of[rank], task).signature.sequence)
+        if load_acquire(&segments.header.cores[rank]) == core and (
+                load_acquire(&inline_of(segments.of + rank, task).signature.sequence)
                 != task.signature.sequence):
             return
     segments.queue.engine.core_is_idle = True
@@ -295,8 +336,8 @@ cdef inline void consider_spinning(ShmTeam* segments, const Task* task) noexcept
 
 cdef inline bint conclude(ShmTeam* segments, Task* task, bint moved) noexcept nogil:
     """End an advance of the task: wake the ranks that may wait for what it has published."""
-    cdef int64_t* flag
-    cdef int rank
+    cdef uint64_t sleepers
+    cdef int word
     if task.done:
         store_release(&segments.own.finished.value, task.signature.sequence)
         if task.signature.sequence >= segments.released + RELEASE_BATCH:
@@ -308,8 +349,11 @@ cdef inline bint conclude(ShmTeam* segments, Task* task, bint moved) noexcept no
             spread_out(segments)
         return False
     full_fence()
-    for rank in range(segments.queue.size):
-        flag = &segments.of[rank].sleeping.value
-        if load_acquire(flag) and exchange_acquire(flag, 0):
-            post_control(segments.queue.peers[rank], CREDIT, 0, NULL, 0)  # any message wakes it
+    for word in range(words_for(segments.queue.size)):
+        if load_acquire(&segments.header.sleepers[word]):
+            sleepers = exchange_acquire(&segments.header.sleepers[word], 0)
+            while sleepers:  # any message wakes a rank
+                post_control(
+                    segments.queue.peers[64 * word + lowest_bit(sleepers)], CREDIT, 0, NULL, 0)
+                sleepers &= sleepers - 1
     return True

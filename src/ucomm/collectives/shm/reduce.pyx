@@ -1,4 +1,4 @@
-"""Runs reductions on shared memory. Both algorithms reduce in rank order, in one pass."""
+"""Runs reductions on shared memory. All but the tree reduce in rank order, in one pass."""
 
 from libc.stdint cimport int64_t
 
@@ -7,17 +7,19 @@ from ucomm.collectives.base.signature cimport ALLREDUCE, EXSCAN, REDUCE, REDUCE_
 from ucomm.collectives.shm.protocol cimport (
     INLINE_BYTES, INPUTS, SHARES, SLOT_BYTES, InlineSlot, ShmTeam, add_readers, agreed_inline,
     chunk_of, claim_inline, claim_slot, conclude, consider_spinning, consume_before, fill_slot,
-    has_chunk, inline_of, publish_chunk, publish_inline, ring_for)
+    has_chunk, inline_of, note_that_all_have_come, publish_chunk, publish_inline, ring_for)
 from ucomm.core.datatype.layout cimport contiguous_run, pack_for_peer
 from ucomm.core.datatype.reduction cimport reduce_inputs
 from ucomm.core.datatype.view cimport BufferView, pack_view, unpack_view, write_piece
 from ucomm.core.sys cimport always_inline  # no-cython-lint
+from ucomm.core.sys.system cimport store_release
 
 cdef enum:
     LOOKAHEAD = 3  # chunks
     LONG_RUN = 2048  # bytes
     FEW_RUNS = 8
     SHORT_RUNS_AT_ONCE = 16384  # bytes
+    FAN_IN = 4  # children of a rank in the tree
 
 cdef struct Ranks:
     int first
@@ -27,7 +29,7 @@ cdef struct Ranks:
 cdef inline int64_t first_chunk(
         ShmTeam* segments, const Task* task, int rank, int ring) noexcept nogil:
     """Where data goes through the rings, the inline slot says at which chunks it starts."""
-    return (<int64_t*>inline_of(segments.of[rank], task).data)[ring]
+    return (<int64_t*>inline_of(segments.of + rank, task).data)[ring]
 
 
 cdef inline char* in_one_piece(const BufferView* view, int64_t offset,
@@ -39,6 +41,16 @@ cdef inline char* in_one_piece(const BufferView* view, int64_t offset,
         return view.data + offset
     cdef char* start = contiguous_run(view.data, view.layout, offset, &length)
     return start if length >= nbytes else NULL
+
+
+cdef inline char* own_input(ShmTeam* segments, const ReduceTask* task, int64_t offset,
+                            int64_t nbytes) noexcept nogil:
+    """A range of this rank's input: where it lies, or else packed into the scratch memory."""
+    cdef char* piece = in_one_piece(&task.input, offset, nbytes)
+    if piece == NULL:
+        piece = segments.slots[segments.queue.rank].scratch
+        pack_view(piece, &task.input, offset, nbytes)
+    return piece
 
 
 cdef inline void reduce_piece(ShmTeam* segments, ReduceTask* task, int sources,
@@ -87,17 +99,16 @@ cdef inline void reduce_range(ShmTeam* segments, ReduceTask* task, int sources,
                               int64_t input_offset, int64_t output_offset, int64_t nbytes,
                               char* share) noexcept nogil:
     cdef int rank = segments.queue.rank
+    cdef char* scratch = segments.slots[rank].scratch
     cdef char* direct = NULL
     if nbytes == 0:
         return
     if rank < sources:
-        segments.sources[rank] = in_one_piece(&task.input, input_offset, nbytes)
-        if segments.sources[rank] == NULL:
-            pack_view(segments.scratch, &task.input, input_offset, nbytes)
-            segments.sources[rank] = segments.scratch
-    if task.has_output:
+        segments.sources[rank] = own_input(segments, task, input_offset, nbytes)
+    if task.has_output and not (
+            task.overwrites_input and 0 < input_offset - output_offset < nbytes):
         direct = in_one_piece(&task.output, output_offset, nbytes)
-    cdef char* target = &segments.scratch[0] if direct == NULL else direct
+    cdef char* target = scratch if direct == NULL else direct
     reduce_inputs(task.op, task.dtype, target, NULL, segments.sources, sources,
                   nbytes // task.itemsize, sources)
     if share != NULL:
@@ -112,6 +123,8 @@ cdef inline bint all_agree(ShmTeam* segments, ReduceTask* task, int stop) noexce
             if agreed_inline(segments, &task.task, task.checked) == NULL:
                 return False
         task.checked += 1
+    if stop == segments.queue.size:
+        note_that_all_have_come(segments, &task.task)
     return True
 
 
@@ -207,7 +220,7 @@ cdef inline bint advance_inline(
         task.announced = moved = True
     if all_agree(segments, task, sources):
         for rank in range(sources):
-            segments.sources[rank] = inline_of(segments.of[rank], &task.task).data
+            segments.sources[rank] = inline_of(segments.of + rank, &task.task).data
         if sources:
             reduce_wanted(segments, task, sources, 0, nbytes)
         task.task.done = True
@@ -254,6 +267,115 @@ cdef bint advance_direct(Task* base) noexcept nogil:
     if nbytes <= INLINE_BYTES:
         return conclude(segments, base, advance_inline(segments, task, nbytes))
     return conclude(segments, base, advance_in_chunks(segments, task, nbytes))
+
+
+# shm_tree: a rank reduces its input with its children's partial results, and publishes that for its
+# parent. In an allreduce all then read the root's. A rank compares its signature with each that it
+# reads from, so none gets a result unless all agree. With d levels it takes d + 1 synchronisations,
+# and a rank reads at most FAN_IN + 1 times the data, whatever n is.
+
+cdef inline int rank_at(const Task* task, int place) noexcept nogil:
+    """The rank at a place in the tree. Places count from the root, level by level."""
+    return (place + max(0, task.signature.root)) % task.queue.size
+
+
+cdef inline char* find_partial(ShmTeam* segments, const ReduceTask* task, int rank,
+                               int64_t index) noexcept nogil:
+    """A chunk of the rank's partial result; NULL until it is there."""
+    cdef int64_t nbytes = task.count * task.itemsize
+    cdef InlineSlot* inlined = agreed_inline(segments, &task.task, rank)
+    cdef int ring = ring_for(nbytes)
+    if inlined == NULL:
+        return NULL
+    if nbytes <= INLINE_BYTES:
+        return inlined.data
+    index += first_chunk(segments, &task.task, rank, ring)
+    return chunk_of(segments, rank, ring, index) if has_chunk(segments, rank, ring, index) else NULL
+
+
+cdef inline void consume_partial(ShmTeam* segments, const ReduceTask* task, int rank,
+                                 int64_t index) noexcept nogil:
+    cdef int64_t nbytes = task.count * task.itemsize
+    cdef int ring = ring_for(nbytes)
+    if nbytes > INLINE_BYTES:
+        consume_before(
+            segments, rank, ring, first_chunk(segments, &task.task, rank, ring) + index + 1)
+
+
+cdef inline bint pass_up(ShmTeam* segments, ReduceTask* task) noexcept nogil:
+    """Reduce and publish the next chunk, if the children's are there and we have room for it."""
+    cdef int size = segments.queue.size, rank = segments.queue.rank
+    cdef int place = (rank + size - rank_at(&task.task, 0)) % size
+    cdef int children = max(0, min(<int>FAN_IN, size - 1 - FAN_IN * place))
+    cdef int64_t total = task.count * task.itemsize, start = task.published * SLOT_BYTES
+    cdef int64_t nbytes = min(SLOT_BYTES, total - start)
+    cdef int child, ring = ring_for(total)
+    cdef bint own_is_last = rank == size - 1  # so that two ranks reduce in order
+    cdef const void** partials = segments.sources + (not own_is_last)
+    for child in range(children):
+        partials[child] = find_partial(
+            segments, task, rank_at(&task.task, FAN_IN * place + 1 + child), task.published)
+        if partials[child] == NULL:
+            return False
+    if not task.announced and claim_inline(segments, &task.task) == NULL:
+        return False
+    cdef char* target = &inline_of(segments.own, &task.task).data[0] if (
+        total <= INLINE_BYTES) else claim_slot(segments, ring)
+    if target == NULL:
+        return False
+    if nbytes and children:
+        segments.sources[children * own_is_last] = own_input(segments, task, start, nbytes)
+        reduce_inputs(task.op, task.dtype, target, NULL, segments.sources, children + 1,
+                      nbytes // task.itemsize, 1 if place else size)
+    elif nbytes:
+        fill_slot(segments, target, &task.input, start, nbytes)
+    for child in range(children):
+        consume_partial(
+            segments, task, rank_at(&task.task, FAN_IN * place + 1 + child), task.published)
+    cdef int parent = rank_at(&task.task, (place - 1) // FAN_IN if place else 0)
+    if total <= INLINE_BYTES:
+        publish_inline(segments, &task.task)
+        task.published = 1
+    else:
+        if place or task.task.signature.kind == REDUCE:
+            add_readers(segments, ring, parent, parent + 1)
+        else:
+            add_readers(segments, ring, 0, size)
+        publish_input(segments, task, ring)
+    return True
+
+
+cdef inline bint take_result(ShmTeam* segments, ReduceTask* task) noexcept nogil:
+    """Copy the root's next chunk to the output, if it is there."""
+    cdef int root = rank_at(&task.task, 0)
+    cdef int64_t start = task.gathered * SLOT_BYTES
+    cdef char* result = find_partial(segments, task, root, task.gathered)
+    if result == NULL:
+        return False
+    note_that_all_have_come(segments, &task.task)
+    if task.count:
+        write_piece(
+            &task.output, start, result, min(SLOT_BYTES, task.count * task.itemsize - start))
+    consume_partial(segments, task, root, task.gathered)
+    task.gathered += 1
+    return True
+
+
+cdef bint advance_tree(Task* base) noexcept nogil:
+    cdef ReduceTask* task = <ReduceTask*>base
+    cdef ShmTeam* segments = <ShmTeam*>base.queue.segments
+    cdef int64_t chunks = max(1, (task.count * task.itemsize + SLOT_BYTES - 1) // SLOT_BYTES)
+    cdef bint moved = False
+    if segments.own.entered.value != base.signature.sequence:
+        store_release(&segments.own.entered.value, base.signature.sequence)
+    if task.published < chunks:
+        moved = pass_up(segments, task)
+    if base.signature.kind == REDUCE and not task.has_output:
+        task.gathered = task.published
+    elif task.gathered < task.published:
+        moved |= take_result(segments, task)
+    base.done = task.gathered == chunks
+    return conclude(segments, base, moved)
 
 
 # shm_sliced: every rank owns a slice. Step by step it publishes its input for the others'

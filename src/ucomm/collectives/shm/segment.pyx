@@ -1,15 +1,16 @@
 """Creates and maps the shared memory of a communicator's collectives.
 
-Rank 0 makes one segment, with a page for a random cookie and then a part for each rank. Any step
+Rank 0 makes one segment, which the others know by the random cookie in its header. Any step
 may fail without raising, and the communicator then uses messages.
 """
 
 from libc.stdint cimport uint64_t
-from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memset
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy
 
 from ucomm.collectives.base.queue cimport CollQueue, Task
-from ucomm.collectives.shm.protocol cimport SLOT_BYTES, Segment, ShmTeam, inline_of
+from ucomm.collectives.shm.protocol cimport (
+    SLOT_SHIFT, Header, PeerState, Segment, ShmTeam, Slots, inline_of)
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.sys.segments cimport (
     SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
@@ -18,19 +19,22 @@ from ucomm.core.transport.engine cimport Mapping, lock, unlock
 import os
 
 cdef size_t PAGE_BYTES = 4096
-cdef size_t PART_BYTES = (sizeof(Segment) + PAGE_BYTES - 1) // PAGE_BYTES * PAGE_BYTES
 
 cdef struct Offer:
     SegmentName name
     uint64_t cookie
 
 
+cdef size_t start_of_slots(int ranks) noexcept:
+    return (1 + (ranks * sizeof(Segment) + PAGE_BYTES - 1) // PAGE_BYTES) * PAGE_BYTES + SLOT_SHIFT
+
+
 cdef void release(Mapping* mapping) noexcept nogil:
     cdef ShmTeam* segments = <ShmTeam*>mapping
-    detach_segment(segments.memory, segments.name.nbytes)
+    detach_segment(segments.header, segments.name.nbytes)
     withdraw_name(&segments.name)
     detach(&mapping.link)
-    segments.queue.segments = segments.queue.sleeping = NULL
+    segments.queue.segments = segments.queue.sleepers = NULL
     free(segments)
 
 
@@ -42,22 +46,23 @@ cdef void release_segments(CollQueue* queue) noexcept nogil:
 
 cdef bint adopt(CollQueue* queue, char* memory, SegmentName name) noexcept:
     """Give a mapped segment to the queue. False, having unmapped it, if memory has run out."""
-    cdef ShmTeam* segments = <ShmTeam*>malloc(sizeof(ShmTeam))
-    cdef int rank
+    cdef ShmTeam* segments = <ShmTeam*>calloc(
+        1, sizeof(ShmTeam) + queue.size * (sizeof(PeerState) + sizeof(void*)))
     if segments == NULL:
         detach_segment(memory, name.nbytes)
         withdraw_name(&name)
         return False
-    memset(segments, 0, sizeof(ShmTeam) - SLOT_BYTES)
-    for rank in range(queue.size):
-        segments.of[rank] = <Segment*>(memory + PAGE_BYTES + rank * PART_BYTES)
-    segments.own = segments.of[queue.rank]
-    segments.memory, segments.name, segments.queue = memory, name, queue
+    segments.peers = <PeerState*>(segments + 1)
+    segments.sources = <const void**>(segments.peers + queue.size)
+    segments.of = <Segment*>(memory + PAGE_BYTES)
+    segments.slots = <Slots*>(memory + start_of_slots(queue.size))
+    segments.own = segments.of + queue.rank
+    segments.header, segments.name, segments.queue = <Header*>memory, name, queue
     segments.mapping.release = release
     lock(queue.engine)
     insert_before(&queue.engine.mappings, &segments.mapping.link)
     queue.segments = segments
-    queue.sleeping = &segments.own.sleeping.value
+    queue.sleepers = segments.header.sleepers
     unlock(queue.engine)
     return True
 
@@ -67,10 +72,11 @@ cdef bytes offer_segment(CollQueue* queue):
     cdef Offer offer
     offer.cookie = int.from_bytes(os.urandom(8))
     cdef char* memory = <char*>create_segment(
-        &offer.name, PAGE_BYTES + queue.size * PART_BYTES, queue.engine.allows_sysv)
+        &offer.name, start_of_slots(queue.size) + queue.size * sizeof(Slots),
+        queue.engine.allows_sysv)
     if memory == NULL or not adopt(queue, memory, offer.name):
         return b""
-    (<uint64_t*>memory)[0] = offer.cookie
+    (<Header*>memory).cookie = offer.cookie
     return (<char*>&offer)[:sizeof(offer)]
 
 
@@ -81,7 +87,7 @@ cdef bint accept_segment(CollQueue* queue, bytes offered) except -1:
         return len(offered) != 0
     memcpy(&offer, <const char*>offered, sizeof(offer))
     cdef char* memory = <char*>attach_segment(&offer.name) if queue.peers[0].shares_memory else NULL
-    if memory == NULL or (<uint64_t*>memory)[0] != offer.cookie:
+    if memory == NULL or (<Header*>memory).cookie != offer.cookie:
         detach_segment(memory, offer.name.nbytes)
         return False
     offer.name.fd = -1  # which is rank 0's
@@ -96,6 +102,6 @@ cdef void withdraw_offer(CollQueue* queue) noexcept nogil:
 
 cdef bint has_reached(CollQueue* queue, int rank, const Task* task) noexcept nogil:
     """Whether the rank has shown any sign of being in this collective, or past it."""
-    cdef Segment* segment = (<ShmTeam*>queue.segments).of[rank]
-    return max(segment.finished.value,
+    cdef Segment* segment = (<ShmTeam*>queue.segments).of + rank
+    return max(segment.finished.value, segment.entered.value,
                inline_of(segment, task).signature.sequence) >= task.signature.sequence

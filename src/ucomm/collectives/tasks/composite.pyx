@@ -8,8 +8,8 @@ generator on, so a composite advances while Python computes, too.
 cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize
 
-from ucomm.collectives.base.queue cimport abandon, release_place
-from ucomm.collectives.base.signature cimport NEIGHBOR_ALLTOALL, SETUP, kind_name
+from ucomm.collectives.base.queue cimport EVERYONE, abandon, release_place
+from ucomm.collectives.base.signature cimport ALLGATHER, NEIGHBOR_ALLTOALL, SETUP, kind_name
 from ucomm.collectives.shm.segment cimport (
     accept_segment, offer_segment, release_segments, withdraw_offer)
 from ucomm.collectives.tasks.diagnostics cimport revocation_error
@@ -21,13 +21,16 @@ from ucomm.core.datatype.view cimport describe_bytes
 from ucomm.core.sys.interrupts cimport despite_interrupt, is_interrupt, postpone
 from ucomm.core.transport.engine cimport DISAGREED, lock, unlock, unlock_after_change
 from ucomm.core.worker.request cimport NEVER, Request
-from ucomm.core.worker.worker cimport require_open
+from ucomm.core.worker.worker cimport require_endpoint, require_open
 
 from importlib import import_module
 
 from ucomm._util.format import name_ranks, warn
 from ucomm.core.ucx.resource_limits import SHARED_MEMORY_REMEDY
 from ucomm.errors import ClosedError, Error
+
+cdef enum:
+    DIRECT_SETUP_RANKS = 16  # the most that exchange their set-up messages in pairs
 
 cdef bint has_warned = False
 cdef object on_gpus = None  # from the CUDA back end, which loads on first use
@@ -169,7 +172,7 @@ cdef Collective start_after_setup(Collective request):
 @cython.final
 @cython.internal
 cdef class OobAllgather(Exchange):
-    """An allgather of bytes by direct messages, which also connects all the ranks."""
+    """An allgather of bytes by messages, whatever algorithm the program has chosen."""
 
     cdef object finalize(self):
         cdef int rank
@@ -181,17 +184,31 @@ cdef class OobAllgather(Exchange):
 
 
 cdef OobAllgather oob_allgather(Team team, bytes text):
+    """Few ranks send directly, which loads no algorithms and shows exactly who is missing."""
     cdef OobAllgather request = OobAllgather.__new__(OobAllgather)
     cdef int size = team.queue.size
+    cdef bint is_direct = size <= DIRECT_SETUP_RANKS
+    cdef int family = NEIGHBOR_ALLTOALL if is_direct else ALLGATHER
     cdef int rank
-    open_table(request, team, SETUP, NEIGHBOR_ALLTOALL, size, size, -1)
-    request.algorithm = despite_interrupt(lambda: team.named(NEIGHBOR_ALLTOALL, "direct"))
-    request.state.by_occurrence = True
+    open_table(request, team, SETUP, family, size if is_direct else 1, size, -1)
+    request.algorithm = despite_interrupt(
+        lambda: team.named(family, "direct" if is_direct else "bruck"))
+    request.state.by_occurrence = is_direct
     request.keep(text)
-    for rank in range(size):
+    for rank in range(request.state.sends):
         describe_bytes(outgoing(request, rank), text, len(text))
-        outgoing(request, rank).peer = incoming(request, rank).peer = rank
+        outgoing(request, rank).peer = rank if is_direct else EVERYONE
+    for rank in range(size):
+        incoming(request, rank).peer = rank
     return request
+
+
+cdef int connect_all(Team team) except -1:
+    """In shared memory any rank may have to wake any other, which takes a connection."""
+    cdef int rank
+    for rank in range(team.queue.size):
+        require_endpoint(team.worker, team.queue.peers[rank])
+    return 0
 
 
 cdef int warn_of_messages(Team team, list offers, list outcomes) except -1:
@@ -216,6 +233,7 @@ def _share_segments(Team team):
     try:
         offers = yield oob_allgather(
             team, b"ready" if team.queue.rank else offer_segment(&team.queue))
+        despite_interrupt(lambda: connect_all(team))
         success = b"host" if team.worker.engine.current_device == NULL else b"cuda"
         outcomes = yield oob_allgather(
             team, success if accept_segment(&team.queue, offers[0]) else b"")

@@ -109,6 +109,14 @@ cdef list listed(dict calls):
 
 # Waits
 
+cdef bint is_awaited(const Task* task, int rank) noexcept nogil:
+    """Whether a running task waits for the rank. Of those on shared memory, it names only one."""
+    if task.awaits != NULL:
+        return task.awaits(task, rank)
+    return has_pending(<ExecState*>task.run, SENDS | RECEIVES, rank) or (
+        task.queue.segments != NULL and rank == task.queue.awaited)
+
+
 cdef list missing_ranks(Team team):
     """The ranks that the running collective has yet to hear from."""
     cdef CollQueue* queue = &team.queue
@@ -154,7 +162,8 @@ cdef dict queue_state(Team team):
     lock(queue.engine)
     cdef int64_t sequence = queue.sequence, moves = queue.moves
     cdef Task* task = running_task(queue)
-    cdef bint by_messages = queue.segments == NULL
+    cdef bint by_messages = queue.segments == NULL or (
+        task != NULL and task.steps != NULL and task.run != NULL)
     cdef ListNode* link = queue.tasks.next
     if task != NULL:
         call = task.signature

@@ -20,8 +20,7 @@ from ucomm.collectives.base.signature cimport (
 from ucomm.collectives.sched.executor cimport advance_move_schedule, advance_reduce_schedule
 from ucomm.collectives.shm.move cimport advance_exchange
 from ucomm.collectives.shm.protocol cimport ShmTeam, conclude
-from ucomm.collectives.shm.reduce cimport advance_direct, advance_sliced
-from ucomm.collectives.tasks.diagnostics cimport missing_ranks, revocation_error
+from ucomm.collectives.tasks.diagnostics cimport is_awaited, missing_ranks, revocation_error
 from ucomm.collectives.tasks.team cimport Algorithm, Team, choose, record_call
 from ucomm.core.buffers.buffer cimport (
     Buffer, claim_recv_buffer, is_plain, require_intact, result_of)
@@ -167,6 +166,7 @@ cdef bint agree_on_memory_type(Task* base) noexcept nogil:
     for rank in range(base.queue.size):
         answer = load_acquire(&segments.of[rank].memory_types[segments.memory_type_turn].value)
         if answer >> 1 != base.signature.sequence:
+            base.queue.awaited = rank
             return publishing or conclude(segments, base, False)
         any_device |= answer & 1
     if not any_device:
@@ -250,7 +250,7 @@ cdef class Collective(Request):
 
     cdef int on_blocked(self) except -1:
         lock(self.worker.engine)
-        probe_peers(&self.team.queue)
+        probe_peers(&self.team.queue, is_awaited)
         unlock_after_change(self.worker.engine)
         return 0
 
@@ -318,10 +318,8 @@ cdef class Reduction(Collective):
             self.state.widens = self.may_widen and not self.algorithm.keeps_order
             plan_steps(self, self.algorithm)
             self.task.advance = advance_reduce_schedule
-        elif self.algorithm.is_sliced:
-            self.task.advance = advance_sliced
         else:
-            self.task.advance = advance_direct
+            self.task.advance = self.algorithm.reduce_in_memory
         if nbytes > EAGER_LIMIT or self.has_device_data():
             plan_for_devices(self, nbytes)
         record_choice(self)

@@ -2,7 +2,7 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t
 
-from ucomm.collectives.base.queue cimport CollQueue
+from ucomm.collectives.base.queue cimport CollQueue, Task
 from ucomm.collectives.base.signature cimport FAMILIES
 from ucomm.collectives.sched.executor cimport CompiledSchedule
 from ucomm.core.transport.engine cimport Peer
@@ -22,7 +22,7 @@ cdef class Algorithm:
     cdef str name
     cdef int64_t calls
     cdef bint by_schedule  # and not on shared memory
-    cdef bint is_sliced  # on shared memory, each rank reduces one slice for all
+    cdef bint (*reduce_in_memory)(Task* task) noexcept nogil  # advances a reduction otherwise
     cdef bint keeps_order
     cdef int number
     cdef dict schedules

@@ -10,6 +10,7 @@ from ucomm.collectives.base.queue cimport close_queue, open_queue
 from ucomm.collectives.base.signature cimport MAX_ALGORITHMS, kind_name
 from ucomm.collectives.sched.executor cimport CompiledSchedule
 from ucomm.collectives.shm.protocol cimport MAX_RANKS
+from ucomm.collectives.shm.reduce cimport advance_direct, advance_sliced, advance_tree
 from ucomm.collectives.shm.segment cimport release_segments
 from ucomm.core.sys.interrupts cimport is_interrupt
 from ucomm.core.transport.context_ids cimport (
@@ -30,6 +31,7 @@ from ucomm.errors import DeadlockError, TimeoutError
 
 cdef enum:
     CHUNK_BYTES = 4194304  # of a reduction's data, per run of its schedule
+    CACHED_SLICE_BYTES = 262144  # stays in the cache from one step within a host to the next
     GATHERED_BYTES = 16777216  # what a rank may hold of everybody's chunks in each of two runs
     CACHED_SCHEDULES = 256  # per algorithm
 
@@ -182,7 +184,8 @@ cdef class Team:
             algorithm.schedules = {}
             algorithm.keeps_order = selection.keeps_order(name)
             algorithm.by_schedule = not selection.needs_shared_memory(name)
-            algorithm.is_sliced = name == "shm_sliced"
+            algorithm.reduce_in_memory = advance_sliced if name == "shm_sliced" else (
+                advance_tree if name == "shm_tree" else advance_direct)
             # Last, since an interrupt or another thread may come between.
             algorithm = self.algorithms.setdefault((family, name), algorithm)
         return algorithm
@@ -218,8 +221,11 @@ cdef class Team:
             from ucomm.collectives.algorithms.catalogue import build  # which is slow to load
 
             steps = build(algorithm.collective, algorithm.name, self.queue.rank, self.hosts, key)
-        compiled = CompiledSchedule(
-            steps, min(CHUNK_BYTES, max(4096, GATHERED_BYTES // steps.inputs_held)))
+        chunk_bytes = min(CHUNK_BYTES, max(4096, GATHERED_BYTES // steps.inputs_held))
+        if steps.slices >= self.queue.size and (
+                selection.placement_of(self.hosts) is selection.Placement.NESTED):
+            chunk_bytes = min(chunk_bytes, max(4, steps.slices) * CACHED_SLICE_BYTES)
+        compiled = CompiledSchedule(steps, chunk_bytes)
         for rank in compiled.peers:
             require_endpoint(self.worker, self.queue.peers[<int>rank])
         return remember(algorithm.schedules, key, compiled, CACHED_SCHEDULES)
