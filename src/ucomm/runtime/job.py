@@ -67,6 +67,7 @@ class Job:
                 timeouts.failure,
                 key=None if self.store is None else _admission_key(job_map.job, self.store.token),
             )
+            self.worker.limit_tracing()
             self.watchdog = Watchdog(
                 self.worker, rank, self.size, self._monitor, timeouts.slow_wait, finalize.workers
             )

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from ucomm.core.ucx import resource_limits
 from ucomm.core.worker.worker import Worker
@@ -41,15 +41,15 @@ class RemoteProcs:
         """Return the peer index of a process of any job."""
         return self._first_indices[identity[0]] + identity[1]
 
-    def open_inboxes(self, identities: Sequence[Identity]) -> dict[Identity, bytes]:
+    def open_inboxes(self, identities: Iterable[Identity]) -> list[bytes]:
         """Make rings for processes that share our memory, and return the address for each."""
-        indices = {identity: self.index_of(identity) for identity in identities}
-        if not self._worker.open_inboxes(list(indices.values())):
+        indices = list(map(self.index_of, identities))
+        if not self._worker.open_inboxes(indices):
             raise ConfigError(
                 "there is no shared memory or descriptor left for the other group's messages. "
                 f"{resource_limits.SHARED_MEMORY_REMEDY}"
             )
-        return {identity: self._worker.inbox_address(index) for identity, index in indices.items()}
+        return list(map(self._worker.inbox_address, indices))
 
     def introduce(self, identity: Identity, address: bytes, our_index: int) -> None:
         """Make a process reachable. ``our_index`` is this rank's peer index in that one's table."""

@@ -24,7 +24,7 @@ def copied(comm):
 
 
 PRELUDE = f"""
-import pathlib, threading
+import contextlib, pathlib, threading
 PATIENCE = {PATIENCE}
 {inspect.getsource(copied)}
 import numpy as np, ucomm
@@ -352,6 +352,60 @@ def test_an_array_that_is_detached_amid_large_accesses_is_left_alone(script, tra
         win.Free()
     """
     script(2, code, UCX_TLS=transports).succeed()
+
+
+@pytest.mark.parametrize("transports", ["all", "^cma"])
+def test_a_put_is_whole_or_fails_if_its_array_is_detached_and_attached_again(script, transports):
+    code = f"""
+        from ucomm import MPI
+        win, x = MPI.Win.Create_dynamic(comm=MPI.COMM_WORLD), np.zeros({32 * LARGE}, "u1")
+        address = comm.bcast(MPI.Get_address(x))
+        if rank == 0:
+            win.Attach(x)
+        for number in range(1, 4):
+            x[:] = number * rank
+            comm.barrier()
+            succeeded = None
+            if rank == 0:
+                while not x[0]:
+                    time.sleep(1e-4)
+                win.Detach(x)
+                win.Attach(x)
+            else:
+                win.Lock(0)
+                with contextlib.suppress(MPI.Exception):
+                    win.Put(x, 0, address)
+                    win.Flush(0)
+                    succeeded = True
+                win.Unlock(0)
+            assert not comm.bcast(succeeded, 1) or (x == number).all()
+        win.Free()
+    """
+    script(2, code, UCX_TLS=transports).succeed()
+
+
+def test_both_ends_learn_why_one_cannot_attach_the_others_rings(script):
+    code = """
+        import resource
+        if rank == 1:
+            comm.probe(block=False)
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (1 << 19), -1))
+        meet()
+        try:
+            if rank == 0:
+                comm.send(None, 1)
+                comm.recv(1, timeout=PATIENCE)
+            else:
+                while comm.probe(block=False) is None:
+                    time.sleep(0.005)
+                comm.send(np.ones(1), 0)
+        except MemoryError as error:
+            resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+            print("address space" in str(error))
+        meet()
+    """
+    assert script(2, code).succeed() == "True\n" * 2
 
 
 DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}

@@ -26,7 +26,7 @@ from ucomm.core.worker.worker cimport require_endpoint, require_open
 from importlib import import_module
 
 from ucomm._util.format import name_ranks, warn
-from ucomm.core.ucx.resource_limits import SHARED_MEMORY_REMEDY
+from ucomm.core.ucx import resource_limits
 from ucomm.errors import ClosedError, Error
 
 cdef enum:
@@ -223,7 +223,7 @@ cdef int warn_of_messages(Team team, list offers, list outcomes) except -1:
     warn(
         f"a communicator's collectives use messages, which is slower: its {name_ranks(failed)} "
         f"could not map shared memory. Free those that are not needed. "
-        f"{SHARED_MEMORY_REMEDY}")
+        f"{resource_limits.SHARED_MEMORY_REMEDY}")
     return 0
 
 

@@ -54,6 +54,12 @@ cdef void register_engine(Engine* engine) noexcept:
     newest = engine
 
 
+cdef void close_wake_descriptors(Engine* engine) noexcept nogil:
+    close(engine.shm.wake_socket)
+    close(engine.event_fd)
+    engine.shm.wake_socket = engine.event_fd = -1
+
+
 cdef void in_forked_child() noexcept nogil:
     global children, child_status
     cdef Engine* engine = newest
@@ -63,6 +69,7 @@ cdef void in_forked_child() noexcept nogil:
         engine.worker = NULL
         engine.inherited = engine.leaving = engine.progress_thread_stopping = True
         engine.locked = engine.contenders = 0
+        close_wake_descriptors(engine)
         disown_peer_sockets(engine)
         disown_store_socket(engine)
         engine = engine.older
@@ -86,9 +93,7 @@ cdef void destroy(Engine* engine) noexcept nogil:
         ucp.ucp_worker_release_address(engine.worker, <ucp.ucp_address_t*>engine.address)
         ucp.ucp_worker_destroy(engine.worker)
         engine.worker = NULL
-    close(engine.shm.wake_socket)
-    close(engine.event_fd)
-    engine.shm.wake_socket = engine.event_fd = -1
+    close_wake_descriptors(engine)
     remove_records(engine)
     release_handles(engine)
     if engine.strided:

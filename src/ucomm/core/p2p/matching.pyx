@@ -304,6 +304,8 @@ cdef inline bint is_closed(Engine* engine, uint64_t context) noexcept nogil:
 
     An internal context is opened when first needed, so it counts only once its parent is freed.
     """
+    if context & INTERNAL_BIT:
+        context &= ~AGREEMENT_CONTEXT  # the offers of partitioned sends go with that context
     return is_freed(engine, context & ~INTERNAL_BIT) and not (
         context & INTERNAL_BIT and has_control_handler(engine, context))
 
@@ -414,6 +416,7 @@ cdef void close_context(Engine* engine, uint64_t context) noexcept nogil:
         drop_queued(engine, context)
     if is_closed(engine, context | INTERNAL_BIT):
         drop_queued(engine, context | INTERNAL_BIT)
+        drop_queued(engine, context | INTERNAL_BIT | AGREEMENT_CONTEXT)
 
 
 # Arrival

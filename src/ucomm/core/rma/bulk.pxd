@@ -32,7 +32,7 @@ cdef enum:  # an access's `bulk_state`
 
 cdef inline bint prepare_bulk(Bulk** place, Peer* peer, char* data, int64_t nbytes) noexcept nogil:
     """Describe one end, which is allocated on first use. False if it cannot or must not start."""
-    if data == NULL or peer.broken or not peer.sends_by_ring:
+    if data == NULL or peer.broken or peer.sent_closed or not peer.sends_by_ring:
         return False
     if place[0] == NULL:
         place[0] = <Bulk*>calloc(1, sizeof(Bulk))
@@ -55,13 +55,16 @@ cdef inline size_t send_bulk(
 
 
 cdef inline bint receive_bulk(Bulk** place, Peer* peer, char* data, int64_t nbytes,
-                              const char* rts, size_t length) noexcept nogil:
-    """Fetch what an RTS offers, or with no ``data`` refuse it. Returns whether it is fetched."""
+                              const char* rts, size_t length, bint may_help) noexcept nogil:
+    """Fetch what an RTS offers, or with no ``data`` refuse it. Returns whether it is fetched.
+
+    If the sender ``may_help`` with the copy, a cancellation has to wait for it.
+    """
     cdef void* handle = read_rts(peer, rts, length)
     if handle == NULL:
         return False
     if bytes_offered(handle) == nbytes and prepare_bulk(place, peer, data, nbytes):
-        fetch_by_shm(peer, handle, &place[0].transfer)
+        fetch_by_shm(peer, handle, &place[0].transfer, may_help)
         return True
     peer.events_sent += 1  # which the sender counts as it ends
     release_by_shm(peer, handle, True)
@@ -77,3 +80,8 @@ cdef inline void cancel_bulk(Bulk* bulk) noexcept nogil:
 cdef inline void cancel_bulk_within(Bulk* bulk, const BufferView* region) noexcept nogil:
     if bulk != NULL and region.data <= bulk.view.data < region.data + region.descriptor.nbytes:
         cancel_bulk(bulk)
+
+
+cdef inline bint was_cancelled(const Bulk* bulk, int64_t serial) noexcept nogil:
+    """Whether an access has lost its bulk here. A sender that streams does not learn of that."""
+    return bulk != NULL and bulk.serial == serial and bulk.transfer.failure == CANCELLED

@@ -8,7 +8,7 @@ from ucomm.core.datatype.reduction cimport ITEMSIZES, MEAN, UINT8, op_suits
 from ucomm.core.datatype.view cimport BufferView, is_plain_run, unpack_view
 from ucomm.core.rma.bulk cimport (
     BULK_ASKED, BULK_BYTES, BULK_ENDED, BULK_MOVING, BULK_UNTRIED, LAST_BYTES, cancel_bulk,
-    receive_bulk, send_bulk)
+    receive_bulk, send_bulk, was_cancelled)
 from ucomm.core.rma.state cimport (
     ACCESS, ANSWER, BULK_ANSWER, BULK_REQUEST, EVICT, EXCLUSIVE, GRANTED, KEEP, LOCK, LOCK_STATE,
     MESSAGE_BYTES, ORPHANED, REPLACE, SWAP_IF, UNDECIDED, UNLOCK, Access, Iov, LockRequest, Locks,
@@ -247,7 +247,7 @@ cdef void take_bulk_answer(
         access != NULL and access.serial == header.serial and access.bulk_state == BULK_ASKED)
     cdef bint is_moving = length and receive_bulk(
         &target.own_bulk, target.peer, access.args.result.data if is_wanted else NULL,
-        access.args.nbytes - LAST_BYTES if is_wanted else 0, rts, length)
+        access.args.nbytes - LAST_BYTES if is_wanted else 0, rts, length, True)
     if is_wanted:
         access.bulk_state = BULK_MOVING if is_moving else BULK_ENDED
         signal_event(rma.engine)
@@ -464,7 +464,8 @@ cdef int64_t apply_access(
     """
     cdef Region* region = region_for(rma, header)
     cdef char* old = rma.answer + sizeof(RmaHeader)
-    if region == NULL or not is_well_formed(header, runs, body_length):
+    if region == NULL or not is_well_formed(header, runs, body_length) or was_cancelled(
+            rma.targets[header.rank].served_bulk, header.serial):
         return DOES_NOT_FIT
     if not types_agree(region, header):
         return DISAGREED
@@ -496,13 +497,14 @@ cdef void serve_bulk(
             and 0 < header.length <= header.high - header.low):
         data = region.view.data + (header.low - region.address)
         region.written |= not header.fetches
-    if not header.fetches:
-        receive_bulk(&origin.served_bulk, origin.peer, data, header.length, rts, length)
-        return
-    answer[0] = header[0]
-    answer.kind = BULK_ANSWER
-    send_message(rma, header.rank, answer, sizeof(RmaHeader) + send_bulk(
-        &origin.served_bulk, origin.peer, data, header.length, <char*>(answer + 1)))
+    if header.fetches:
+        answer[0] = header[0]
+        answer.kind = BULK_ANSWER
+        send_message(rma, header.rank, answer, sizeof(RmaHeader) + send_bulk(
+            &origin.served_bulk, origin.peer, data, header.length, <char*>(answer + 1)))
+    elif receive_bulk(&origin.served_bulk, origin.peer, data, header.length, rts, length,
+                      not rma.dynamic):  # where a paused origin would hold up `detach`
+        origin.served_bulk.serial = header.serial
 
 
 cdef void serve_request(

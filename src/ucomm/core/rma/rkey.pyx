@@ -524,11 +524,19 @@ cdef RkeyConnection connection_to(bytes name, bytes address, bint network):
             connections.pop(other, None)
     cdef Worker worker = own_worker(network)
     require_open(worker)
-    peer = rkey_peers.connect(worker, name, FAILURE_SECONDS) if (
-        any(name) and can_share_memory()) else None
+    cdef int peer_index = -1
+    problem = (
+        "it has ended, or is on another host or container network and its MemoryHandle lacks "
+        "network=True")
+    if any(name) and can_share_memory():
+        try:
+            peer_index = rkey_peers.connect(worker, name, FAILURE_SECONDS)
+        except ConnectionRefusedError:
+            pass
+        except OSError as error:
+            problem = str(error)
     connection = RkeyConnection.__new__(RkeyConnection)
     connection.worker = worker
-    cdef int peer_index = -1 if peer is None else peer
     cdef uint64_t number = int.from_bytes(os.urandom(8))
     cdef bytes bare = ucx_address(worker.learn_key(address))
     cdef const char* raw = bare
@@ -539,8 +547,7 @@ cdef RkeyConnection connection_to(bytes name, bytes address, bint network):
         unlock_after_change(worker.engine)
     if not opened:
         raise errors.TransportError(
-            "the process that packed this key cannot be reached: it has ended, or is on "
-            "another host or container network and its MemoryHandle lacks network=True")
+            f"the process that packed this key cannot be reached: {problem}")
     connections[key] = connection
     return connection
 

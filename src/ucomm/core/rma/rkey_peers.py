@@ -34,13 +34,16 @@ def listen(worker: Worker, seconds: float) -> bytes:
     return name
 
 
-def connect(worker: Worker, name: bytes, seconds: float) -> int | None:
-    """Return the peer index of the worker that listens under a name; None if no ring reaches it."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection, suppress(OSError):
+def connect(worker: Worker, name: bytes, seconds: float) -> int:
+    """Return the peer index of the worker that listens under a name.
+
+    Raises OSError if no ring reaches it: ConnectionRefusedError if nothing listens there.
+    """
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.connect(_address(name))
-        if _is_own_user(connection):
-            return _add_peer(worker, connection, seconds)
-    return None
+        if not _is_own_user(connection):
+            raise PermissionError("it belongs to another user")
+        return _add_peer(worker, connection, seconds)
 
 
 def _address(name: bytes) -> str:
@@ -79,10 +82,15 @@ def _add_peer(worker: Worker, connection: socket.socket, seconds: float) -> int:
     """Connect to the other end's worker, which does the same. Raises OSError on failure."""
 
     def exchange(packet: bytes) -> bytes:
-        connection.send(packet, socket.MSG_NOSIGNAL)
-        if answer := connection.recv(_LONGEST_PACKET):
-            return answer
-        raise ConnectionResetError
+        try:
+            connection.send(packet, socket.MSG_NOSIGNAL)
+            if answer := connection.recv(_LONGEST_PACKET):
+                return answer
+        except TimeoutError:
+            raise OSError(f"it has not answered for {seconds:g} s") from None
+        except ConnectionError:
+            pass
+        raise OSError("it has ended, or has no descriptor or shared memory left")
 
     with _table_lock:
         index = len(worker.identities)
@@ -92,7 +100,7 @@ def _add_peer(worker: Worker, connection: socket.socket, seconds: float) -> int:
         worker.open_inboxes([index])
         worker.introduce(index, int(exchange(b"%d" % index)))
         if not worker.connect(index, exchange(worker.inbox_address(index) + worker.address)):
-            raise ConnectionRefusedError
+            raise OSError("the two could not map each other's shared memory")
         exchange(b"connected")
     except BaseException:
         connection.shutdown(socket.SHUT_RDWR)  # so both ends give the peer up

@@ -111,6 +111,7 @@ cdef struct Access:  # an access or a lock operation that takes messages, at its
 cdef struct Bulk:  # one end of the rendezvous that moves most of a large put or get
     Transfer transfer
     BufferView view
+    int64_t serial  # of the access, at its target
 
 cdef struct Target:  # one rank of the window, as this origin sees it
     ListNode busy  # in `busy_targets` while anything is unsent or unanswered
@@ -152,6 +153,7 @@ cdef struct RmaState:  # everything of a window that the engine needs
     int rank
     int size
     bint direct
+    bint dynamic
     bint has_rma  # its worker has UCX's RMA enabled
     bint fenced  # a fence has opened an epoch
     bint closing  # this rank starts nothing more

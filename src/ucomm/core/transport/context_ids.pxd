@@ -25,6 +25,7 @@ cdef extern from *:
     # I: set for the internal team that carries a communicator's messages which no program may see.
     const uint64_t INTERNAL_BIT "(UINT64_C(1) << 40)"
     # A, alone: the context of all agreements by messages, which differ in their messages' keys.
+    # With I: the offers of a team's partitioned sends.
     const uint64_t AGREEMENT_CONTEXT "(UINT64_C(1) << 39)"
     # The tag of a chunk is the number of its pipeline.
     const uint64_t CHUNKS "UINT64_MAX"

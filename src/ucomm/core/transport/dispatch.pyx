@@ -5,13 +5,14 @@ its UCX endpoint (``ucx_endpoint``). Either way, a peer's messages arrive in the
 hold the engine's lock.
 """
 
+from libc.errno cimport EMFILE, ENFILE, ENOMEM, errno
 from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 from ucomm.core.datatype.view cimport BufferView, pack_view
 from ucomm.core.sys.list cimport ListNode, is_empty
-from ucomm.core.transport.engine cimport NO_MEMORY, Engine, Peer, Secret, Transfer
+from ucomm.core.transport.engine cimport NO_MEMORY, UNREACHABLE, Engine, Peer, Secret, Transfer
 from ucomm.core.transport.inbox_segment cimport InboxAddress
 from ucomm.core.transport.passwords cimport SECRET_BYTES, masked, password_of
 from ucomm.core.transport.peer_state cimport mark_broken
@@ -19,13 +20,14 @@ from ucomm.core.transport.protocol cimport CONNECT, CONTEXT_MESSAGE, CONTROL, Co
 from ucomm.core.transport.ring cimport has_message
 from ucomm.core.transport.shm_endpoint cimport (
     InboxSegment, ShmEndpoint, answer_doorbell, attach_outbox, close_shm_endpoint, flush_backlog,
-    post_bytes, post_to_ring, read_inbox, stop_polling_idle, write_message)
+    post_bytes, post_to_ring, read_inbox, refuse_inbox, stop_polling_idle, write_message)
 from ucomm.core.transport.shm_rendezvous cimport (
     abandon_shm_rendezvous, advance_rendezvous, bytes_fetched_by_shm, fail_rendezvous, fetch_by_shm,
     is_shm_handle, post_rts, release_by_shm, withdraw_buffers)
 from ucomm.core.transport.ucx_endpoint cimport (
     abandon_ucx_request, bytes_fetched_by_ucx, close_endpoint, fetch_by_ucx, open_endpoint,
     post_by_ucx, release_by_ucx, start_catching_log, stop_catching_log)
+from ucomm.core.ucx.hooks cimport secure_free_descriptors
 
 cdef enum:
     ROUNDS_UNTIL_IDLE = 4096  # of progress; an inbox that is unused so long is polled no more
@@ -55,9 +57,12 @@ cdef void connect(Peer* peer, const void* address, const InboxAddress* inboxes) 
         return
     memcpy(&secret, address, SECRET_BYTES)
     peer.password = password_of(secret)
+    secure_free_descriptors()
+    (&errno)[0] = 0
+    cdef bint by_ring = inboxes != NULL and attach_outbox(peer, inboxes)
+    cdef int64_t failure = NO_MEMORY if errno in (ENOMEM, EMFILE, ENFILE) else UNREACHABLE
     start_catching_log()
-    if (inboxes != NULL and attach_outbox(peer, inboxes)) or open_endpoint(
-            peer, <const char*>address + SECRET_BYTES):
+    if by_ring or open_endpoint(peer, <const char*>address + SECRET_BYTES, failure):
         peer.is_connected = True
         send_connect(peer, secret)
     stop_catching_log()
@@ -70,6 +75,8 @@ cdef void connect_back(Peer* peer) noexcept nogil:
     cdef bint came_by_ring = shm != NULL and shm.rings.inbox.cells_used
     secret[0] = masked(secret[0], peer.engine.secret, peer.peer_index)
     connect(peer, peer.address, &shm.rings.inbox.control.way_back if came_by_ring else NULL)
+    if came_by_ring and not peer.is_connected and peer.departure in (NO_MEMORY, UNREACHABLE):
+        refuse_inbox(shm)
 
 
 cdef void post(
@@ -123,7 +130,7 @@ cdef void post_context_message(
 cdef void fetch(Peer* peer, void* rendezvous, Transfer* transfer) noexcept nogil:
     """Receive a rendezvous message into the transfer's buffer, and then complete the transfer."""
     if is_shm_handle(rendezvous):
-        fetch_by_shm(peer, rendezvous, transfer)
+        fetch_by_shm(peer, rendezvous, transfer, True)
     else:
         fetch_by_ucx(peer, rendezvous, transfer)
 

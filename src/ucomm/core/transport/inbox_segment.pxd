@@ -90,15 +90,18 @@ cdef inline unsigned write_wake_address(sockaddr_un* address, uint64_t name) noe
         &address.sun_path[1], 32, "ucomm-wake-%016llx", <unsigned long long>name)
 
 
-cdef inline void wake(int own_socket, uint64_t name) noexcept nogil:
+cdef inline bint wake(int own_socket, uint64_t name) noexcept nogil:
+    """Send a rank the datagram that wakes it, and return whether that has worked."""
     cdef sockaddr_un address
     cdef unsigned length = write_wake_address(&address, name)
+    cdef bint failed = sendto(own_socket, b"", 0, MSG_DONTWAIT, <sockaddr*>&address, length)
     cdef int spare
-    if sendto(own_socket, b"", 0, MSG_DONTWAIT, <sockaddr*>&address, length) and errno == EAGAIN:
+    if failed and errno == EAGAIN:
         # Unread datagrams count against their socket, which hundreds of busy peers can fill.
         spare = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0)
-        sendto(spare, b"", 0, MSG_DONTWAIT, <sockaddr*>&address, length)
+        failed = sendto(spare, b"", 0, MSG_DONTWAIT, <sockaddr*>&address, length)
         close(spare)
+    return not failed
 
 
 cdef inline void ring_doorbell(InboxHeader* header, int64_t slot, int own_socket) noexcept nogil:
@@ -106,6 +109,5 @@ cdef inline void ring_doorbell(InboxHeader* header, int64_t slot, int own_socket
     set_bits(&doorbell_of(header)[slot >> 6], <int64_t>(<uint64_t>1 << (slot & 63)))
     full_fence()
     cdef int64_t sleep_number = load_acquire(&header.sleep_number)
-    if sleep_number:
-        wake(own_socket, header.wake_name)
+    if sleep_number and wake(own_socket, header.wake_name):
         compare_and_swap(&header.sleep_number, sleep_number, 0)

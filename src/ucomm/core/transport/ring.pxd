@@ -42,9 +42,11 @@ cdef struct RingControl:
     uint8_t returned[MAX_BUFFERS]  # the latest of those, by the writer's numbers
     char first_padding[40]
     int64_t is_polled  # by the reader; if not, the writer rings the doorbell
-    InboxAddress way_back  # the writer sets this and the next before its first message
+    int64_t is_refused  # the reader has no way back, for lack of memory or descriptors
+    InboxAddress way_back  # the writer sets this and the next two before its first message
     ProcessId writer
-    char second_padding[64]
+    uint64_t writers_wake_name
+    char second_padding[48]
     SharedCopy copy
 
 cdef struct Ring:  # one end's private view

@@ -55,6 +55,7 @@ cdef inline void keep_polling(ShmEndpoint* shm) noexcept nogil:
 cdef bint open_shm_endpoints(
     Engine* engine, const int* peer_indices, int64_t count, const uint64_t* random) noexcept nogil
 cdef bint attach_outbox(Peer* peer, const InboxAddress* address) noexcept nogil
+cdef void refuse_inbox(ShmEndpoint* shm) noexcept nogil
 cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil
 
 cdef bint answer_doorbell(InboxSegment* segment) noexcept nogil

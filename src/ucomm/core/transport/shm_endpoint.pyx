@@ -23,7 +23,7 @@ from ucomm.core.transport.engine cimport (
     MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, Transfer, signal_event)
 from ucomm.core.transport.inbox_segment cimport (
     InboxAddress, InboxHeader, attach_inboxes, doorbell_of, doorbell_words, ring_at, ring_doorbell,
-    ring_offset, write_wake_address, writers_of)
+    ring_offset, wake, write_wake_address, writers_of)
 from ucomm.core.transport.peer_state cimport count_finished, finish_post, mark_broken, reject
 from ucomm.core.transport.protocol cimport MESSAGE_PART
 from ucomm.core.transport.ring cimport (
@@ -152,11 +152,29 @@ cdef bint attach_outbox(Peer* peer, const InboxAddress* address) noexcept nogil:
     start_writing(&shm.rings)
     shm.rings.outbox.control.way_back = shm.own_segment.address
     shm.rings.outbox.control.writer = ProcessId(getpid(), &shm.cookie, shm.cookie)
+    shm.rings.outbox.control.writers_wake_name = peer.engine.shm.wake_name
     peer.sends_by_ring = peer.shares_memory = True
     peer.takes_device_memory = peer.engine.shm.allows_cuda_ipc
     peer.fragment = shm.rings.outbox.buffer_bytes
     strcpy(peer.transport, "shm")
     return True
+
+
+cdef void refuse_inbox(ShmEndpoint* shm) noexcept nogil:
+    """Tell the writer of an inbox that we cannot connect back, or it would wait for ever."""
+    store_release(&shm.rings.inbox.control.is_refused, 1)
+    wake(shm.peer.engine.shm.wake_socket, shm.rings.inbox.control.writers_wake_name)
+
+
+cdef void fail_if_refused(const InboxSegment* segment) noexcept nogil:
+    """Fail the peers of a segment that have refused our outboxes."""
+    cdef ShmEndpoint* shm
+    cdef int64_t slot
+    for slot in range(segment.ring_count):
+        shm = segment.endpoints[slot]
+        if shm != NULL and shm.peer.sends_by_ring and not shm.peer.has_connected and load_acquire(
+                &shm.rings.outbox.control.is_refused):
+            mark_broken(shm.peer, NO_MEMORY)
 
 
 cdef void close_shm_endpoint(ShmEndpoint* shm) noexcept nogil:
@@ -233,6 +251,7 @@ cdef void ask_to_be_woken(Engine* engine) noexcept nogil:
     link = engine.shm.segments.next
     while link != &engine.shm.segments:
         store_release(&(<InboxSegment*>link).header.sleep_number, engine.shm.sleeps)
+        fail_if_refused(<InboxSegment*>link)
         link = link.next
 
 

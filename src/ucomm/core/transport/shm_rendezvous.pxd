@@ -11,7 +11,7 @@ cdef void post_rts(ShmEndpoint* shm, const char* header, size_t header_length,
 cdef void withdraw_buffers(ShmEndpoint* shm) noexcept nogil
 cdef void* read_rts(Peer* peer, const void* rts, size_t length) noexcept nogil
 cdef int64_t bytes_offered(void* handle) noexcept nogil
-cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil
+cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer, bint may_help) noexcept nogil
 cdef void release_by_shm(Peer* peer, void* handle, bint refuses) noexcept nogil
 cdef bint abandon_shm_rendezvous(
     ShmEndpoint* shm, Transfer* transfer, int64_t outcome) noexcept nogil

@@ -68,6 +68,7 @@ cdef struct Rendezvous:  # at either end
     bint is_send
     void* theirs
     int64_t moved  # bytes that this end has streamed, or has claimed of a single copy
+    bint may_help  # with a single copy, the sender
     bint has_failed  # as a single copy
     char* downloaded  # a chunk's data, if it has to leave its device for the ring
     double started  # 0 if it is not timed
@@ -261,8 +262,8 @@ cdef bint copy_between_devices(const ShmEndpoint* shm, const Rendezvous* receive
             and not is_withdrawn(shm, receive))
 
 
-cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept nogil:
-    """Start to receive an RTS's data into the transfer's buffer."""
+cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer, bint may_help) noexcept nogil:
+    """Start to receive an RTS's data. The sender ``may_help`` by writing to the buffer itself."""
     cdef Rendezvous* receive = receive_of(handle)
     cdef ShmEndpoint* shm = <ShmEndpoint*>peer.shm
     cdef Runs target
@@ -271,6 +272,7 @@ cdef void fetch_by_shm(Peer* peer, void* handle, Transfer* transfer) noexcept no
         complete(peer.engine, &transfer.operation, peer.departure or PEER_FAILED)
         return
     peer.events_sent += 1
+    receive.may_help = may_help
     begin(shm, receive, transfer)
     if receive.rts.nbytes == 0 or copy_between_devices(shm, receive):
         send_step(peer, RECEIVED, receive)
@@ -295,7 +297,7 @@ cdef void start_copy(ShmEndpoint* shm) noexcept nogil:
     cdef Rendezvous* receive = <Rendezvous*>shm.copying.next
     cdef SharedCopy* copy = &shm.rings.inbox.control.copy
     cdef int64_t nbytes = receive.rts.nbytes
-    cdef bint may_help = shm.process.pidfd >= 0
+    cdef bint may_help = receive.may_help and shm.process.pidfd >= 0
     receive.started = now()
     copy.nbytes, copy.send = nbytes, receive.theirs
     copy.written = copy.has_failed = 0

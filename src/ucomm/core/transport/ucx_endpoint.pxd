@@ -25,7 +25,7 @@ cdef int set_handler(Engine* engine, unsigned kind, ucp_am_recv_callback_t handl
 cdef int set_unchecked_handler(
     Engine* engine, unsigned kind, ucp_am_recv_callback_t handler, void* argument) except -1
 
-cdef bint open_endpoint(Peer* peer, const void* address) noexcept nogil
+cdef bint open_endpoint(Peer* peer, const void* address, int64_t failure) noexcept nogil
 cdef void close_endpoint(Peer* peer) noexcept nogil
 
 cdef void post_by_ucx(

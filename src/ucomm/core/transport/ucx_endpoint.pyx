@@ -14,8 +14,8 @@ from ucomm.core.sys.list cimport ListNode, detach, insert_before, is_empty
 from ucomm.core.sys.system cimport add_relaxed
 from ucomm.core.transport.endpoint_params cimport create_endpoint
 from ucomm.core.transport.engine cimport (
-    DEVICE_FAILED, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, UNREACHABLE, Engine,
-    Handler, Peer, Transfer, complete, signal_event)
+    DEVICE_FAILED, MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PEER_LEFT, PENDING, Engine, Handler,
+    Peer, Transfer, complete, signal_event)
 from ucomm.core.transport.passwords cimport PASSWORD_BYTES
 from ucomm.core.transport.peer_state cimport (
     count_finished, fail_transfer, finish_post, mark_broken, mark_unreachable)
@@ -346,13 +346,13 @@ cdef void on_endpoint_error(void* peer, ucp.ucp_ep_h _ep, ucs_status_t _status) 
     mark_unreachable(<Peer*>peer, PEER_FAILED)
 
 
-cdef bint open_endpoint(Peer* peer, const void* address) noexcept nogil:
-    """Create the endpoint to a peer with this UCX address. On failure it is marked unreachable."""
+cdef bint open_endpoint(Peer* peer, const void* address, int64_t failure) noexcept nogil:
+    """Create the endpoint to a peer with this UCX address, or else give the peer that failure."""
     cdef bint has_descriptors = secure_free_descriptors()
     if create_endpoint(peer.engine.worker, address, &peer.endpoint, on_endpoint_error, peer):
         learn_transport(peer)
         return True
-    mark_unreachable(peer, UNREACHABLE)
+    mark_unreachable(peer, failure)
     if not has_descriptors:
         report_lack_of_descriptors()  # the error will only blame the peer
     return False
@@ -464,7 +464,7 @@ cdef void abandon_ucx_request(Transfer* transfer, int64_t outcome) noexcept nogi
 
 
 cdef void orphan_ucx_requests(Peer* peer) noexcept nogil:
-    """Fail the rendezvous of a disconnected peer, which UCX never does if the peer's FIFO is full.
+    """Fail the rendezvous of a disconnected peer, which UCX does not always do.
 
     UCX still points at the buffers. So the peer must be gone, and all that it sent must be
     received.

@@ -325,7 +325,9 @@ cdef int wait_for(Request request, double deadline, double longest_nap=1) except
 cdef object failure(str call, int64_t outcome, int rank):
     """Return the exception for an operation that has ended with this outcome."""
     if outcome == NO_MEMORY:
-        return MemoryError(f"{call}: there is not enough memory for a message of rank {rank}")
+        return MemoryError(
+            f"{call}: there is not enough memory for a message of rank {rank}, or one of the two "
+            "lacks the address space or descriptors to connect")
     if outcome == DEVICE_FAILED:
         return device_error(call)
     if outcome == PEER_DEVICE_FAILED:

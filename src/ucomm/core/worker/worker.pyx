@@ -127,16 +127,14 @@ cdef class Worker:
                 given = " ".join(f"{k}={v}" for k, v in os.environ.items() if k[:4] == "UCX_")
                 text = f"{error}{reason and '; '}{reason}"
                 text += given and f"; the environment has {given}"
-                if "memory" in text or "shm" in text:
+                if allows_shared_memory(settings.get("TLS")) and (
+                        "memory" in text or "shm" in text):
                     text += ". Make room in /dev/shm, or in System V shared memory (`ipcs -m`)."
                 raise ConfigError(text) from None
             finally:
                 end_listening()
             stop_catching_log()
             register_engine(engine)
-            # Under Yama, UCX has just let every process trace this one. Ranks need only that the
-            # descendants of their launcher may.
-            prctl(PR_SET_PTRACER, getppid() if engine.shm.allows_single_copy else 0, 0, 0, 0)
 
     cdef int open(self) except -1:
         """Create the UCX context and worker, and install the message handlers."""
@@ -193,6 +191,7 @@ cdef class Worker:
         free(engine.control_handlers.buckets)
         close(engine.progress_thread_fd)
         close(engine.watchdog_fd)
+        close(engine.event_fd)
 
     @property
     def address(self):
@@ -312,6 +311,13 @@ cdef class Worker:
                 connect(peer, raw, &inboxes)
             unlock_after_change(self.engine)
         return bool(peer.sends_by_ring)
+
+    def limit_tracing(self):
+        """Under Yama, let only the processes below our parent trace this one, as single copies do.
+
+        UCX allows it to every process as it starts.
+        """
+        prctl(PR_SET_PTRACER, getppid() if self.engine.shm.allows_single_copy else 0, 0, 0, 0)
 
     def record_oversubscription(self):
         """Record that, with the ranks of another job, the host is now oversubscribed."""

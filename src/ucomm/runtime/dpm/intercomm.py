@@ -167,17 +167,14 @@ def _connect_foreign(
                 {each.job: each.job_size for each in everyone}, len(everyone)
             )
             domain = memory_domain(host_identity()) if job.has_rings else None
-            inboxes = remote_procs.open_inboxes(
-                [proc.identity for proc in foreign.values() if memory_domain(proc.host) == domain]
-            )
+            local = {r: p.identity for r, p in foreign.items() if memory_domain(p.host) == domain}
+            inboxes: dict[str, list[int]] = {}  # the ranks that each segment serves
+            for rank, inbox in zip(local, remote_procs.open_inboxes(local.values()), strict=True):
+                inboxes.setdefault(inbox.hex(), []).append(rank)
             own: dict[str, object] = {
                 "address": team.worker.address.hex(),
                 "indices": indices,
-                "inboxes": {
-                    str(rank): inboxes[proc.identity].hex()
-                    for rank, proc in foreign.items()
-                    if proc.identity in inboxes
-                },
+                "inboxes": inboxes,
             }
             message = own
             if not accepts:
@@ -193,8 +190,9 @@ def _connect_foreign(
         ours, replies = exchange_all(message)
         for rank, proc in foreign.items():
             our_index = replies[rank]["indices"][job.identity[0]] + job.identity[1]
-            inbox = replies[rank]["inboxes"].get(str(team.rank), "")
-            address = bytes.fromhex(inbox + replies[rank]["address"])
+            offered = replies[rank]["inboxes"].items()
+            prefix = next((inbox for inbox, ranks in offered if team.rank in ranks), "")
+            address = bytes.fromhex(prefix + replies[rank]["address"])
             remote_procs.introduce(proc.identity, address, our_index)
         deadline = deadline_after(job.timeouts.failure)
         message = None

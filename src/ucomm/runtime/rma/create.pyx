@@ -157,6 +157,7 @@ def create(Team team, str flavor, info, Buffer own, owner, wrap):
     cdef bint direct = all(could_be_direct) and state.segment is not None
     cdef WinMemory memory = WinMemory(
         team.worker, state.team.queue.context | COLLECTIVE_BIT, team.peer_indexes, team.queue.rank)
+    memory.rma.dynamic = state.dynamic
     try:
         if allocates:
             own = as_buffer(state.views[team.queue.rank] if state.segment is not None else (
