@@ -50,6 +50,7 @@ def plate():
     return heat
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_heat_matches_the_stencil_on_the_whole_plate(ranks, plate, tmp_path):
     output = run_example("heat.py", ranks, tmp_path)
@@ -68,6 +69,7 @@ def test_heat_restarts_on_another_number_of_ranks(plate, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "500.npy"), plate, rtol=1e-10)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_fft_matches_numpy_on_the_whole_field(ranks, tmp_path):
     output = run_example("fft.py", ranks, tmp_path / "spectrum.npy")
@@ -77,6 +79,7 @@ def test_fft_matches_numpy_on_the_whole_field(ranks, tmp_path):
     assert numbers(r"([\d.]+) in", output) == pytest.approx([np.sum(field**2)] * 2, abs=1e-3)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ranks", [1, 3, 4])
 def test_sort_orders_all_keys_and_shares_them_evenly(ranks, tmp_path):
     output = run_example("sort.py", ranks, tmp_path / "sorted.npy")
@@ -86,6 +89,7 @@ def test_sort_orders_all_keys_and_shares_them_evenly(ranks, tmp_path):
     assert numbers(r"(\d+) keys", output) == pytest.approx([250_000] * ranks, rel=0.05)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_the_work_queue_does_every_row_once(ranks, tmp_path):
     output = run_example("work_queue.py", ranks, tmp_path / "picture.npy")

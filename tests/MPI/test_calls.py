@@ -132,6 +132,7 @@ def test_integers_are_not_taken_for_floats(native):
     assert y.tolist() == [1, 2]
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_a_hang_is_an_error_of_both_kinds(native):
     MPI, comm = front(native)
@@ -157,6 +158,7 @@ def test_a_revocation_ends_what_the_others_wait_for(native):
     assert comm.Shrink().allgather(comm.rank) == [0, 1, 2]
 
 
+@pytest.mark.lengthy
 def test_survivors_acknowledge_agree_and_shrink(launch):
     code = """
         from ucomm import MPI
@@ -180,6 +182,7 @@ def test_survivors_acknowledge_agree_and_shrink(launch):
     assert sorted(job.out.splitlines()) == ["True (1,)"] * 4 + ["[0, 2]"] * 2, job.err
 
 
+@pytest.mark.lengthy
 @on_ranks(7, ["shm"])
 def test_objects_are_reduced_in_rank_order_on_a_tree(native):
     _, comm = front(native)
@@ -250,6 +253,7 @@ def test_topologies_survive_conversion(native):
         comm.Create_cart([3], [comm.rank == 1])
 
 
+@pytest.mark.lengthy
 @on_ranks(4)
 def test_neighbours_on_short_periodic_axes_do_not_swap_their_parts(native):
     _, comm = front(native)

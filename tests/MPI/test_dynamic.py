@@ -44,6 +44,7 @@ def program(start, tmp_path):
     return program
 
 
+@pytest.mark.lengthy
 def test_three_generations_and_a_stranger_become_one_communicator(program):
     code = """
         if role == "cousin":  # who has met nobody but rank 0 of the first job
@@ -76,6 +77,7 @@ def test_three_generations_and_a_stranger_become_one_communicator(program):
     assert program(code, ranks=2).succeed() == "first first child grandchild cousin\n"
 
 
+@pytest.mark.lengthy
 def test_spawning_again_and_again_leaves_nothing_behind(program):
     code = """
         if parent:
@@ -133,6 +135,7 @@ def test_spawn_passes_on_its_hints_and_says_why_it_fails(program, tmp_path):
     assert program(code, ranks=2).succeed() == "a child speaks\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("keep_going", "status"), [("false", 137), ("true", 0)])
 def test_a_dead_child_is_an_error_and_decides_the_exit_status(program, keep_going, status):
     code = f"""

@@ -31,6 +31,7 @@ def set_columns(MPI, file, etype=None, datarep="native"):
     file.Set_view(0, etype, column, datarep)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "place", [(1, "shm"), (2, "shm"), (3, "shm"), (3, "tcp"), (4, "shm", "abaa")], ids=str
 )

@@ -1,5 +1,7 @@
 """A rank whose script has ended is silent, as in ``MPI_Finalize``, and has not failed."""
 
+import pytest
+
 PRELUDE = """
     from ucomm import MPI
     world, room = MPI.COMM_WORLD, np.zeros(1)
@@ -18,6 +20,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.lengthy
 def test_receives_from_it_stay_pending_until_a_wait_that_cannot_end(ranks):
     code = """
     if rank == 2:

@@ -1,5 +1,7 @@
 """Reduce_scatter in place writes each rank's share over input that other ranks still need."""
 
+import pytest
+
 import tracemalloc
 
 import numpy as np
@@ -25,6 +27,7 @@ def shares_over_the_input(native):
                         assert_same(x[::step], expected)
 
 
+@pytest.mark.lengthy
 @on_jobs((3, "shm"), (4, "shm", "abaa"))
 def test_each_algorithm_gives_the_share_and_leaves_the_rest(job, place):
     job(*place).run(shares_over_the_input)

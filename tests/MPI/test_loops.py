@@ -7,6 +7,7 @@ import pytest
 from support.ranks import front, on_ranks
 
 
+@pytest.mark.lengthy
 @on_ranks(3)
 def test_nonblocking_turns_each_have_their_own_arrays(native):
     MPI, comm = front(native)

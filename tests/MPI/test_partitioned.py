@@ -262,6 +262,7 @@ def test_a_forgotten_pready_and_a_missing_match_are_deadlocks(native):
         receive.Wait()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("ending", ["os.kill(os.getpid(), signal.SIGKILL)", "sys.exit()"])
 def test_a_peer_that_is_gone_fails_them(by_hand, ending):
     code = f"""

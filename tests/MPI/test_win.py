@@ -1,5 +1,7 @@
 """MPI.Win: misuse, large and dropped accesses, and windows that outlive their handles."""
 
+import pytest
+
 import numpy as np
 from support.mpi_objects import refused
 from support.ranks import on_ranks
@@ -117,6 +119,7 @@ def test_shared_memory_outlives_its_window(comm):
     assert table.tolist() == [1, 2, 3]
 
 
+@pytest.mark.lengthy
 def test_a_shared_window_needs_one_host(job):
     def body(comm):
         from ucomm import MPI

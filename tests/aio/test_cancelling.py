@@ -44,6 +44,7 @@ WAYS = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transport", ["sysv", "tcp"])
 @pytest.mark.parametrize("nbytes", [SMALL, EAGER, LARGE])
 @pytest.mark.parametrize("way", WAYS)

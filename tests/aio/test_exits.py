@@ -84,6 +84,7 @@ async def test_a_receiver_that_closes_is_not_waited_for(sender):
     await asyncio.to_thread(process.succeed)
 
 
+@pytest.mark.lengthy
 @in_loop
 async def test_giving_up_on_a_receiver_is_a_failure(sender):
     statuses = {"run()": 1, "run(); sys.exit(7)": 7, IN_A_CHILD: 1, "run(); ucp.reset()": 1}

@@ -326,6 +326,7 @@ async def test_a_damaged_worker_address_is_refused():
     assert good[12:40].hex() not in repr(good) and "\\x" not in repr(good)
 
 
+@pytest.mark.lengthy
 def test_ucx_listens_only_as_far_as_its_peers_are(python):
     """In a network of its own, which has a second address."""
     code = """

@@ -252,6 +252,7 @@ async def test_forced_tags_belong_to_the_process():
     assert list(map(len, await other_server.recv_multi(tag=7, force_tag=True))) == [1, EAGER]
 
 
+@pytest.mark.lengthy
 @in_loop
 async def test_any_number_of_large_frames_may_wait_for_their_receive():
     client, server = await pair()

@@ -65,6 +65,7 @@ def descriptors_of(pid):
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+@pytest.mark.lengthy
 @on_routes
 @in_loop
 async def test_200_clients_at_once(python, route):
@@ -121,6 +122,7 @@ async def test_2000_connections_in_turn_leave_nothing_behind(python):
     await succeed(server)
 
 
+@pytest.mark.lengthy
 @pytest.mark.unsanitized
 @on_routes
 @in_loop
@@ -171,6 +173,7 @@ async def test_a_peer_that_has_gone_holds_no_descriptor_though_its_endpoint_is_k
         assert await endpoint.recv_obj() == b"unread"
 
 
+@pytest.mark.lengthy
 @in_loop
 async def test_an_idle_listener_never_wakes(python):
     server, port = await echo_server(python)
@@ -231,6 +234,7 @@ async def test_a_death_fails_what_is_pending_and_calls_back_once(python, route):
     assert calls == [1]
 
 
+@pytest.mark.lengthy
 @on_routes
 @in_loop
 async def test_clients_killed_in_mid_message_harm_no_other(python, route, capfd):

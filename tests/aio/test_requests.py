@@ -154,6 +154,7 @@ async def test_mismatches_are_raised(comm):
         await comm.dup().ibcast(np.ones(2), root=1 - comm.rank)
 
 
+@pytest.mark.lengthy
 def test_a_dead_rank_fails_what_is_awaited(launch):
     code = """
         import asyncio, ucomm

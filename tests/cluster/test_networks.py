@@ -144,6 +144,7 @@ def launch(two_networks):
     return launch
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("flags", "used", "unused"),
     [

@@ -47,6 +47,7 @@ def test_one_launcher_tells_of_separate_copies(node):
     assert errors.count("ranks 0, 1 have not joined the job") == len(errors.splitlines()) == 1
 
 
+@pytest.mark.lengthy
 def test_a_node_rank_that_is_given_twice_stops_every_launcher(node):
     jobs = node(1, "", count=3), node(1, "", count=3, host=2), node(0, "", count=3)
     for status, line in endings(*jobs):

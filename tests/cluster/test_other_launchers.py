@@ -215,6 +215,7 @@ def like_torchrun(cluster, host, rank, code, **variables):
     return cluster.start(host, sys.executable, cluster.script(code), env=env)
 
 
+@pytest.mark.lengthy
 def test_the_invitation_is_private_and_one_left_by_a_killed_job_does_no_harm(cluster):
     folder = cluster.folder / "ucomm-jobs-0"
     shared = {"UCOMM_JOBS_DIR": str(cluster.folder)}

@@ -17,6 +17,7 @@ SHOW = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("first", "second"), [(0, 1), (1, 0)])
 def test_over_ssh_all_ranks_reach_rank_0_at_the_masters_address(cluster, first, second):
     hosts = f"host{first},host{second},host{first}"
@@ -35,6 +36,7 @@ def start_nodes(cluster, code, *sizes):
     ]
 
 
+@pytest.mark.lengthy
 def test_so_they_do_with_a_launcher_on_each_host(cluster):
     output = "".join(job.succeed() for job in start_nodes(cluster, SHOW, 1, 2))
     places = "0 3 0 1 0 2", "1 3 0 2 1 2", "2 3 1 2 1 2"

@@ -70,6 +70,7 @@ def test_parts_of_every_kind_make_the_file_that_numpy_writes(job, tmp_path, plac
     assert os.listdir(tmp_path) == ["whole.npy"]
 
 
+@pytest.mark.lengthy
 @on_ranks(3, ["shm"])
 def test_any_file_without_objects_loads(comm, folder):
     cart, path = comm.cart((1, 3)), folder / "given.npy"

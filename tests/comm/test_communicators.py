@@ -33,6 +33,7 @@ def shared_mappings():
     return {line for line in lines if line.split()[1].endswith("s")}
 
 
+@pytest.mark.lengthy
 @everywhere
 def test_a_duplicate_has_the_same_ranks_and_its_own_traffic(job, where):
     def check(world):

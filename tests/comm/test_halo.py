@@ -67,6 +67,7 @@ def test_short_lines_match_values_worked_out_by_hand(job, periodic, expected):
     job(len(expected)).run(check)
 
 
+@pytest.mark.lengthy
 @everywhere
 @pytest.mark.parametrize("ndim", [1, 2, 3, 4])
 def test_any_width_with_and_without_corners(job, where, ndim):

@@ -97,6 +97,7 @@ def test_an_array_can_have_more_than_2_to_the_31_elements(comm):
     check_huge_message(comm, np.asarray, np.asarray)
 
 
+@pytest.mark.lengthy
 @on_ranks(2, ["shm"])
 def test_an_object_can_have_more_than_2_gib(comm):
     check_huge_message(comm, lambda x: {"x": x}, lambda obj: obj["x"])
@@ -171,6 +172,7 @@ def test_a_rank_that_only_sends_gets_its_credit_back(comm, folder):
         (folder / f"taken{index}").touch()
 
 
+@pytest.mark.lengthy
 @on_ranks(2)
 def test_memory_stays_flat_over_many_messages(comm):
     other, small, large = 1 - comm.rank, noise(2000), noise(300_000)

@@ -34,6 +34,7 @@ CALLER = """
 """
 
 
+@pytest.mark.lengthy
 def test_a_closure_runs_twice_from_an_interpreter_without_a_script(start):
     session = b"""
 from ucomm.comm.spawn import spawn
@@ -73,6 +74,7 @@ def test_ranks_get_the_callers_module_path_and_directory(tmp_path, monkeypatch):
         del sys.modules["only_here"]
 
 
+@pytest.mark.lengthy
 def test_large_arguments_and_results_work_from_several_threads():
     data = np.arange(3_000_000)
 
@@ -102,6 +104,7 @@ def test_a_remote_exception_is_raised_again_with_its_traceback():
     assert "on rank 1" in shown and "in fail_in_here" in shown
 
 
+@pytest.mark.lengthy
 def test_the_cause_is_raised_although_its_echo_exits_first(tmp_path):
     def job(comm):
         if comm.rank == 1:
@@ -116,6 +119,7 @@ def test_the_cause_is_raised_although_its_echo_exits_first(tmp_path):
         spawn(job, 2, timeout=LIMIT)
 
 
+@pytest.mark.lengthy
 def test_a_thread_that_never_ends_does_not_hide_an_exception():
     def job(comm):
         threading.Thread(target=threading.Event().wait).start()
@@ -125,6 +129,7 @@ def test_a_thread_that_never_ends_does_not_hide_an_exception():
         spawn(job, 1, timeout=LIMIT)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("end", "text"),
     [

@@ -50,6 +50,7 @@ GROUPS = {
 }
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, PATHS, group=GROUPS, rows=[0, FEW_ROWS, MANY_ROWS])
 def test_every_call(comm, group, rows):
     for blocking in (True, False) if rows else (True,):
@@ -61,12 +62,14 @@ def test_every_call_of_a_rank_alone(comm, rows):
     check_calls(comm, CALLS, "cupy", rows)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ["direct"], library=LIBRARIES[1:], rows=[0, FEW_ROWS, MANY_ROWS])
 def test_every_library(comm, library, rows):
     names = [name for name in CALLS if library != "jax" or not writes(name)]
     check_calls(comm, names, library, rows)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(place=["strided", "transposed", "offset", "managed", "pinned"])
 def test_every_kind_of_memory(comm, place):
     for rows in (FEW_ROWS, MANY_ROWS):
@@ -90,6 +93,7 @@ def test_an_unknown_library_gets_cupy_arrays(comm, protocol, rows):
     check_calls(comm, UNPICKLED, protocol, rows)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, ["direct", "staged", "tcp"], first=["host", "cupy"])
 def test_ranks_may_differ_in_where_their_arrays_lie(comm, first):
     place = {"host": ["host", "cupy", "torch"], "cupy": ["cupy", "host", "host"]}[first][comm.rank]
@@ -133,6 +137,7 @@ def test_every_algorithm(device_job, path, hosts, places):
     device_job(len(hosts or "abc"), path, hosts).run(every_algorithm, places)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ["direct", "staged", "tcp"])
 def test_messages_around_the_thresholds(comm):
     sizes = [1, 4096, 4097, THROUGH_HOST, THROUGH_HOST + 1, CHUNK, CHUNK + 1, 3 * CHUNK + 5]
@@ -153,6 +158,7 @@ def test_strided_and_fused_data_spans_chunks(comm):
     assert_holds(passed_on(comm, [ours[0], x, "text"]), [theirs[0], theirs[:, 1:], "text"])
 
 
+@pytest.mark.lengthy
 @on_device_ranks()
 def test_reductions_around_the_thresholds(comm):
     for count in [THROUGH_HOST // 4, THROUGH_HOST // 4 + 1, WINDOW // 4, 2 * WINDOW // 4 + 3]:
@@ -161,6 +167,7 @@ def test_reductions_around_the_thresholds(comm):
         assert_holds(comm.allreduce(x, out=x), expected)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, ["direct"], count=[SMALL, THROUGH_HOST + 1])
 def test_every_op_and_dtype(comm, count):
     """Each dtype meets two ops in turn; the kernels' own tests have every pair."""
@@ -186,6 +193,7 @@ def test_every_op_and_dtype(comm, count):
             assert_holds(comm.allreduce(x, op, reproducible=True), expected)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, PATHS, count=[SMALL, LARGE])
 def test_the_rules_for_floats(comm, count):
     def reduced(by_rank, dtype, op, **options):

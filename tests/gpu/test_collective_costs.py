@@ -55,6 +55,7 @@ def handoff(comm, launches=1):
     return Counter({WAIT: comm.size - 1, LAUNCH: launches, WRITE: comm.size})
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("count", [1024, LARGE])
 def test_an_allreduce_is_one_launch_on_one_rank(device_job, size, count):

@@ -47,6 +47,7 @@ def survivors(job):
     return sorted(job.out.split())
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_death_frees_the_streams_that_wait_for_the_rank(ranks, victim):
     code = f"""
@@ -72,6 +73,7 @@ def test_a_death_frees_the_streams_that_wait_for_the_rank(ranks, victim):
     assert survivors(ranks(3, code, "--keep-going")) == sorted({"0", "1", "2"} - {str(victim)})
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_graph_that_is_replayed_after_a_death_ends(ranks, victim):
     code = f"""
@@ -93,6 +95,7 @@ def test_a_graph_that_is_replayed_after_a_death_ends(ranks, victim):
     assert survivors(ranks(2, code, "--keep-going")) == [str(1 - victim)]
 
 
+@pytest.mark.lengthy
 def test_a_rank_finishes_its_stream_work_before_it_leaves(ranks):
     code = """
         if rank == 0:
@@ -154,6 +157,7 @@ def test_a_rank_that_gives_up_after_voting_leaves_no_stream_stuck(comm):
         comm.barrier(timeout=PATIENCE)
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_fault_on_one_gpu_names_its_rank(ranks, victim):
@@ -189,6 +193,7 @@ def test_nothing_is_launched_for_calls_that_do_not_match(comm):
     assert_holds(x, values(SMALL + comm.rank))
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_device_ranks(3, ["direct"], victim=[0, 1], place=["cupy", "async"])
 def test_a_failing_driver_call_is_named_on_every_rank_or_does_no_harm(comm, victim, place):
@@ -227,6 +232,7 @@ def test_memory_that_cannot_be_mapped_goes_by_the_other_route(comm):
     assert simulator.cancel_failures() == 0 and comm.counters()["allreduce.shm_direct"] == 1
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_device_ranks(2, ["nccl"])
 def test_a_failure_of_nccls_names_its_rank(comm):
@@ -238,6 +244,7 @@ def test_a_failure_of_nccls_names_its_rank(comm):
         comm.allreduce(x, timeout=PATIENCE)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("devices", [(0, 0, 0), pytest.param((0, 1), marks=pytest.mark.two_gpus)])
 def test_ranks_may_be_threads_of_one_process(python, unused_address, devices):
     code = f"""

@@ -57,6 +57,7 @@ def test_every_collective_on_plain_arrays_stays_on_the_gpus(comm):
             assert on_gpus(growth) and not growth["cuda.staged_bytes"], (name, growth)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("variables", "at_start"),
     [
@@ -96,6 +97,7 @@ def test_a_single_rank_stays_on_its_gpu(comm):
         comm.allreduce(put(values(SMALL), "cupy"))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", ROUTES)
 @pytest.mark.parametrize("hosts", ["aaa", "abb"])
 def test_the_route_follows_from_where_the_gpus_are(device_job, path, hosts):
@@ -133,6 +135,7 @@ def results_have_the_hosts_bits(comm):
                 assert get(result).tobytes() == call(host, op, **options).tobytes(), (dtype, op)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", ROUTES)
 def test_what_nccl_would_round_or_order_differently_has_the_hosts_bits(device_job, path):
     device_job(3, path).run(results_have_the_hosts_bits)
@@ -178,6 +181,7 @@ def mixed_calls(comm, on_host):
             comm.allreduce(put(values(SMALL), "cupy"))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("on_host", "hosts"), [(0, None), (2, None), (1, "abb")])
 def test_one_rank_with_host_arrays_keeps_all_on_the_host_route(device_job, on_host, hosts):
     device_job(3, "nccl" if hosts else "direct", hosts).run(mixed_calls, on_host)
@@ -261,6 +265,7 @@ def free_bytes():
     return cupy.cuda.Device().mem_info[0]
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ROUTES, on_stream=[False, True])
 def test_freed_memory_is_free_again_within_a_second(comm, on_stream):
     import cupy
@@ -324,6 +329,7 @@ def test_a_freed_communicator_destroys_nccls(comm):
     eventually(lambda: "ncclCommDestroy" in nccl.calls() - before)
 
 
+@pytest.mark.lengthy
 @pytest.mark.two_gpus
 @pytest.mark.parametrize("device", ["0", "rank"])
 def test_ranks_that_share_a_gpu_by_accident_are_told(launch, device):
@@ -339,6 +345,7 @@ def test_ranks_that_share_a_gpu_by_accident_are_told(launch, device):
     assert job.returncode == 0 and told == (device == "rank"), job.err
 
 
+@pytest.mark.lengthy
 @pytest.mark.two_gpus
 @pytest.mark.parametrize(
     ("code", "gpus", "told"),
@@ -385,6 +392,7 @@ def test_nccl_launches_in_the_order_of_the_calls_on_all_communicators(comm):
     assert_holds([first.wait(), second.wait()], [values(SMALL, 0, np.int16)] * 2)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ["nccl"])
 def test_a_call_that_stays_pending_does_not_hold_up_other_communicators_for_ever(comm):
     other, x = comm.dup(), put(values(SMALL, comm.rank), "cupy")

@@ -52,6 +52,7 @@ def finished(*arrays):
     return arrays
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, ROUTES, place=["cupy", "strided", "async"], form=["blocking", "wait"])
 def test_with_a_stream_no_collective_waits_for_the_gpu(comm, place, form):
     """Rank 1's stream is busy, and so no rank's result can be there yet."""
@@ -106,6 +107,7 @@ def test_with_a_stream_a_container_does_not_wait_for_the_gpu(comm, place, form):
         later.synchronize()
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ROUTES, kind=["cupy", "torch", "protocol", "per thread", "default"])
 def test_calls_follow_each_other_on_any_kind_of_stream(comm, kind):
     import cupy

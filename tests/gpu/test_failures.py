@@ -49,6 +49,7 @@ def claiming(array, **changes):
     return types.SimpleNamespace(__cuda_array_interface__=interface, array=array)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ["direct"])
 def test_bad_arrays_are_refused_before_anything_is_sent(comm):
     x = put(values(8, comm.rank), "cupy")
@@ -231,6 +232,7 @@ def every_failure(comm, name, places, count, calls=DRIVER_CALLS):
     assert comm.allreduce(errors) > 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @pytest.mark.parametrize(
     "name", ["message", "object", "allreduce", "bcast", "alltoall", "allgather"]
@@ -258,6 +260,7 @@ def test_a_failing_driver_call_of_a_follower_does_likewise(device_job, place):
     device_job(2).run(body)
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @pytest.mark.parametrize("name", ["message", "object"])
 @pytest.mark.parametrize("path", ["direct", "ucx"])

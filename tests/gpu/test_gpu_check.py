@@ -56,6 +56,7 @@ def test_a_rehearsal_on_one_gpu_passes_and_shows_no_timing(tmp_path):
     assert "allreduce.nccl" in (tmp_path / "train.log").read_text()
 
 
+@pytest.mark.lengthy
 def test_the_check_goes_on_after_a_failing_stage():
     one_test = ["--", "tests/gpu/test_launching.py", "-k", "driver_that_does_not_load"]
     status, summary, stages = rehearse(
@@ -66,6 +67,7 @@ def test_the_check_goes_on_after_a_failing_stage():
     assert "finds no GPU" in summary
 
 
+@pytest.mark.lengthy
 def test_a_command_that_hangs_is_ended_with_its_children(state, eventually, monkeypatch):
     from bench.gpu import limited
 
@@ -85,6 +87,7 @@ def test_commands_that_run_at_once_each_have_their_outcome():
     assert outcomes == [("first\n", "exit status 3"), ("second\n", "")]
 
 
+@pytest.mark.lengthy
 def test_installing_uses_what_is_there_and_the_wheels_alone(tmp_path):
     from bench.gpu import install
 

@@ -158,6 +158,7 @@ def reductions_match(name):
     assert checked >= 3
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", [name for name in DTYPE_NAMES if "longdouble" not in name])
 def test_reductions_give_the_bits_of_the_hosts_kernels(run, name):
     run(reductions_match, name)

@@ -99,6 +99,7 @@ def test_a_driver_that_does_not_load_is_named(launch, tmp_path):
     assert done.err.startswith("ucomm.run: --gpus all: NVIDIA's driver is missing")
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 def test_spawn_deals_devices_too(monkeypatch):
     for name, value in (device_environment() | {"CUDA_VISIBLE_DEVICES": "1,0"}).items():

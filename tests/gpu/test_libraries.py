@@ -147,6 +147,7 @@ def allocations_can_be_written(library):
         )
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_an_allocation_is_the_librarys_own_and_can_be_written(run, library):
     run(allocations_can_be_written, library)

@@ -71,6 +71,7 @@ def one_way(comm, sender, x, out=None, **options):
     return comm.recv(sender, out=out, **options)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, DIRECT, source=PLACES)
 def test_any_memory_goes_to_any_other_without_the_host(comm, source):
     shape = (LARGE // 100, 100)
@@ -214,6 +215,7 @@ def test_with_streams_neither_host_waits_for_a_gpu(comm, devices, count, sender,
             comm.barrier()
 
 
+@pytest.mark.lengthy
 @on_device_ranks(
     2, ["direct", "tcp-staged"], source=["host", "cupy"], count=[0, SMALL, THROUGH_HOST // 4]
 )
@@ -342,6 +344,7 @@ def test_misfits_prefixes_timeouts_and_cancelling_on_a_stream(comm, count):
         assert_holds(prefix, values(count, 1))
 
 
+@pytest.mark.lengthy
 @on_device_ranks(paths=["direct", "staged", "tcp"], count=SIZES)
 def test_what_passes_through_the_host_still_follows_the_stream(comm, count):
     other, theirs = 1 - comm.rank, values(count, 1 - comm.rank)
@@ -364,6 +367,7 @@ def test_what_passes_through_the_host_still_follows_the_stream(comm, count):
             assert_holds(result, expected)
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, DIRECT)
 def test_threads_mix_every_kind_of_message(comm):
     def work(tag):

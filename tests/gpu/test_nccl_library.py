@@ -193,6 +193,7 @@ def test_the_copy_is_the_one_that_pytorch_has_or_would_load(python, tmp_path, pr
 # ---- Operations ----
 
 
+@pytest.mark.lengthy
 @on_ranks(3, 1, 100_000)
 def test_each_collective(comm, count):
     rank, each = comm.rank, [values(count, rank) for rank in range(comm.size)]
@@ -211,6 +212,7 @@ def test_each_collective(comm, count):
         assert_holds(x, total(comm, count))
 
 
+@pytest.mark.lengthy
 @on_ranks(2)
 def test_each_dtype_and_operator(comm):
     with joined(comm) as group:
@@ -223,6 +225,7 @@ def test_each_dtype_and_operator(comm):
                 assert_holds(get(x).view(dtype), expected.astype(dtype))
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_ranks(3, "f2", "bfloat16", "f4")
 def test_floats_are_rounded_at_each_step_and_not_in_rank_order(comm, name):
@@ -402,6 +405,7 @@ def survive_a_peer(comm):
     os._exit(0)
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 def test_a_dead_peer_leaves_the_stream_stuck_until_the_abort(launch):
     code = f"""
@@ -434,6 +438,7 @@ def test_an_abort_frees_a_graphs_stream_but_waits_for_the_graphs_end(comm):
     group.stream.__exit__()
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 def test_an_abort_returns_in_a_ruined_context(python):
     code = f"""

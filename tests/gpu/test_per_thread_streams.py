@@ -30,6 +30,7 @@ def per_thread_stream(library):
     return torch.cuda.stream(torch.cuda.ExternalStream(PER_THREAD))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_a_receive_does_not_overwrite_a_freed_array_that_is_still_being_read(job, library):
     def receive_in_the_background(comm):

@@ -33,6 +33,7 @@ def ranks(launch):
     return ranks
 
 
+@pytest.mark.lengthy
 def test_the_first_allocation_may_come_before_joining_after_it_or_on_a_thread(ranks):
     code = """
         make = lambda: put(values(LARGE, rank), "torch" if rank else "cupy")
@@ -121,6 +122,7 @@ def test_a_job_on_the_host_makes_no_context(ranks):
     ranks(2, code).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", ["direct", "tcp-staged"])
 def test_a_peer_without_a_gpu_takes_part_with_host_arrays(ranks, path):
     before = """
@@ -175,6 +177,7 @@ def test_what_is_missing_is_named_and_the_host_is_unaffected(python, tmp_path, m
     assert remedy in output and output.endswith("False [1. 1.]\n")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("path", ["direct", "staged"])
 def test_work_that_is_pending_at_exit_is_finished(ranks, path):
     code = """
@@ -194,6 +197,7 @@ def test_work_that_is_pending_at_exit_is_finished(ranks, path):
     ranks(2, code, path).succeed()
 
 
+@pytest.mark.lengthy
 def test_messages_that_nobody_receives_do_not_hold_up_the_exit(ranks):
     code = """
         comm = ucomm.world()
@@ -204,6 +208,7 @@ def test_messages_that_nobody_receives_do_not_hold_up_the_exit(ranks):
     ranks(2, code).succeed()
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_leaves_fails_the_calls_that_need_it(ranks):
     code = """
         import pytest
@@ -217,6 +222,7 @@ def test_a_rank_that_leaves_fails_the_calls_that_need_it(ranks):
     ranks(2, code).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator  # a real driver may wait for its streams as it shuts down
 def test_a_rank_that_raises_does_not_wait_for_its_stream(ranks):
     code = """
@@ -233,6 +239,7 @@ def test_a_rank_that_raises_does_not_wait_for_its_stream(ranks):
     assert job.returncode == 1 and "on purpose" in job.err
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_dies_before_its_data_is_ready_fails_its_peer(ranks):
     code = """
         import pytest
@@ -283,6 +290,7 @@ def test_ranks_that_are_threads_copy_each_others_arrays(python, unused_address, 
     python(PRELUDE + textwrap.dedent(code), unused_address, env=environment()).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("place", ["cupy", "managed"])
 def test_a_death_frees_the_streams_that_wait_for_messages(ranks, victim, place):
@@ -314,6 +322,7 @@ def test_a_death_frees_the_streams_that_wait_for_messages(ranks, victim, place):
     assert "the stream is free" in job.out, job.err
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_fault_during_a_message_is_blamed_on_the_rank_that_had_it(ranks, victim):
@@ -341,6 +350,7 @@ def test_a_fault_during_a_message_is_blamed_on_the_rank_that_had_it(ranks, victi
     assert job.out.count("blamed") == 2, job.err
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("leaving", ["pass", "comm.free()", "comm._team.job.leave()"])
 def test_messages_on_a_stream_are_delivered_when_their_sender_ends(ranks, leaving):
     code = f"""
@@ -363,6 +373,7 @@ def test_messages_on_a_stream_are_delivered_when_their_sender_ends(ranks, leavin
     ranks(2, code).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 def test_ucx_prints_nothing_when_the_driver_has_shut_down_before_it(ranks):
     code = """

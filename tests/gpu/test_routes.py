@@ -68,6 +68,7 @@ def staged_by_call(comm, place, count_staged):
     return {name: nbytes for name, nbytes in staged.items() if nbytes > DESCRIPTIONS}
 
 
+@pytest.mark.lengthy
 @on_device_ranks(3, ["direct"], place=["cupy", "strided"])
 def test_the_direct_path_stages_nothing_large(comm, place):
     staged = staged_by_call(comm, place, lambda: comm.counters().get("cuda.staged_bytes", 0))
@@ -93,6 +94,7 @@ def test_the_counters_of_the_direct_path(comm, gpus):
             assert_holds(result, times * values(LARGE))
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_device_ranks(2, ["direct", "ucx"])
 def test_a_warm_chunk_costs_one_copy_and_maps_nothing(comm):
@@ -120,6 +122,7 @@ def test_a_warm_chunk_costs_one_copy_and_maps_nothing(comm):
     assert not DETECTING_AND_MAPPING & made.keys(), made
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @pytest.mark.parametrize("refused", ["cuIpcGetMemHandle", "cuIpcOpenMemHandle"])
 def test_chunks_that_cannot_be_mapped_go_through_the_ring(device_job, refused):
@@ -183,6 +186,7 @@ def test_the_pool_is_bounded_and_nobody_waits_for_it(comm):
     assert growth["cuda.pinned_bytes"] <= 128 << 20
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_device_ranks()
 def test_calls_leak_nothing(comm):

@@ -61,6 +61,7 @@ def run_check(tmp_path_factory):
         yield run
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", CHECK_NAMES)
 def test_driver(run_check, name):
     exit_code, errors = run_check(name)

@@ -240,6 +240,7 @@ def test_threads_with_streams_of_their_own_share_a_rank(comm):
         list(pool.map(work, teams, ["cupy", "torch", "cupy"], ["cupy", "torch", "strided"]))
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 @on_device_ranks()
 def test_no_call_waits_for_the_whole_device(comm):

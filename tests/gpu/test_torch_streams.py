@@ -102,6 +102,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("layout", [plain, transposed])
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_collective_is_ordered_on_the_current_stream_and_the_host_goes_on(
@@ -368,6 +369,7 @@ def test_a_call_with_tensors_on_the_host_and_on_a_device_is_refused(on_cuda):
     on_cuda(check)
 
 
+@pytest.mark.lengthy
 def test_with_a_device_id_groups_form_and_drain_that_device_until_a_rank_dies(launch):
     code = """
         import os, torch, torch.distributed as dist, ucomm
@@ -396,6 +398,7 @@ def test_with_a_device_id_groups_form_and_drain_that_device_until_a_rank_dies(la
     assert "RankFailedError" in output and "rank 1" in output
 
 
+@pytest.mark.lengthy
 @pytest.mark.simulator
 def test_the_thread_that_completes_futures_starts_no_other_device(launch):
     code = """

@@ -24,6 +24,7 @@ import ucomm
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.lengthy
 @on_device_ranks(2, ["direct", "tcp-staged"], place=["cupy", "torch", "strided"])
 def test_a_window_over_a_device_array(comm, place):
     other = 1 - comm.rank

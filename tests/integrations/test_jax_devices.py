@@ -53,5 +53,6 @@ def fill_buffers(comm):
                 assert_holds(outputs, [result] * len(paths))
 
 
+@pytest.mark.lengthy
 def test_each_call_fills_its_buffers_on_the_stream(job):
     job(2, environment=device_environment()).run(fill_buffers)

@@ -116,6 +116,7 @@ def test_fixtures_options_and_parameters_work_on_each_rank_and_only_there(suite)
     assert "FutureWarning: only rank 1 is worried" in output
 
 
+@pytest.mark.lengthy
 def test_each_ranks_failure_is_reported_causes_first(suite):
     _, output, outcomes = suite
     kind, text = outcomes["test_failing"]
@@ -183,6 +184,7 @@ def test_other_projects_load_nothing_and_keep_their_own_comm(tmp_path):
     assert "ranks 0, 1: timed out after 0.5 s" in outcomes["test_hanging"][1]
 
 
+@pytest.mark.lengthy
 @pytest.mark.ranks(2)
 def test_it_works_beside_this_projects_own_fixtures(comm, unused_address):
     assert len(set(comm.allgather(unused_address))) == comm.size == 2

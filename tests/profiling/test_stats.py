@@ -1,5 +1,7 @@
 """The table of --stats."""
 
+import pytest
+
 import re
 import signal
 from pathlib import Path
@@ -26,6 +28,7 @@ def be_late(late, waiting):
 """
 
 
+@pytest.mark.lengthy
 def test_calls_bytes_and_algorithms_are_counted_and_the_late_rank_is_named(launch):
     code = """
 comm.set_algorithm("allreduce", "ring")
@@ -59,6 +62,7 @@ comm.send(x, 0) if rank == 1 else comm.recv() if rank == 0 else None
     assert waited[2][0] >= 0.2 and waited[1][1] >= 0.2, report
 
 
+@pytest.mark.lengthy
 def test_an_mpi4py_program_is_counted_by_its_datatypes(launch):
     code = """
 import numpy as np
@@ -95,6 +99,7 @@ assert x[0] == 2
     assert waited_for(report)[1][0] >= 0.2, report
 
 
+@pytest.mark.lengthy
 def test_the_manuals_example_has_the_rows_that_it_shows(start, tmp_path):
     code, shown = re.search(
         r"```python\n(.*?)```.*?```text\n(.*?)```", PAGE.read_text(), re.S
@@ -104,6 +109,7 @@ def test_the_manuals_example_has_the_rows_that_it_shows(start, tmp_path):
     assert calls(report) == calls(shown) != {}
 
 
+@pytest.mark.lengthy
 def test_a_deadlock_is_still_found_and_names_the_programs_line(launch):
     job = launch(2, JOIN + "comm.recv(1 - rank)", "--stats").finish()
     assert job.returncode == 1 and "DeadlockError" in job.err

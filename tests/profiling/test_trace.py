@@ -60,6 +60,7 @@ comm.barrier()
         assert first["end"] <= second["ts"] + 0.002
 
 
+@pytest.mark.lengthy
 def test_hosts_with_different_clocks_share_one_timeline():
     code = """
         comm = join()

@@ -61,6 +61,7 @@ def test_every_algorithm_agrees_with_mpi4py_and_numpy(job, mpi4py_results, place
             assert_transports(used, place, not algorithm.startswith("shm"))
 
 
+@pytest.mark.lengthy
 @everywhere
 def test_the_default_algorithms_agree_and_suit_the_placement(job, mpi4py_results, place):
     size, transport, *hosts = place
@@ -72,6 +73,7 @@ def test_the_default_algorithms_agree_and_suit_the_placement(job, mpi4py_results
             assert all(name.startswith("two_level") for name in ran)
 
 
+@pytest.mark.lengthy
 @everywhere
 @pytest.mark.parametrize("family", ["messages", "communicators"])
 def test_calls_without_algorithms_agree_with_mpi4py_and_numpy(job, mpi4py_results, place, family):
@@ -79,6 +81,7 @@ def test_calls_without_algorithms_agree_with_mpi4py_and_numpy(job, mpi4py_result
     assert_transports(used, place, family == "messages")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("transport", "flavor"), KINDS)
 def test_windows(job, mpi4py_results, transport, flavor):
     folder = mpi4py_results(3, reference_windows.__name__)

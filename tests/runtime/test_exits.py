@@ -1,6 +1,9 @@
 """Ranks that finish with collectives pending that can never complete."""
 
+import pytest
 
+
+@pytest.mark.lengthy
 def test_a_rank_that_waits_for_a_finished_one_is_told(ranks):
     code = """
         comm.barrier()
@@ -17,6 +20,7 @@ def test_a_rank_that_waits_for_a_finished_one_is_told(ranks):
     assert "rank 0 has finished, and gives up a collective" in job.err
 
 
+@pytest.mark.lengthy
 def test_ranks_that_finish_in_crossed_collectives_end(ranks):
     code = """
         used, new = [comm.dup(), comm.dup()], [comm.dup(), comm.dup()]
@@ -30,6 +34,7 @@ def test_ranks_that_finish_in_crossed_collectives_end(ranks):
     assert "ranks wait for each other" in job.err and "gives up a collective" in job.err
 
 
+@pytest.mark.lengthy
 def test_a_finished_rank_serves_a_slow_one(ranks):
     code = """
         comm.barrier()
@@ -56,6 +61,7 @@ def test_a_finished_rank_whose_message_is_unread_does_not_hold_up_a_shrink(ranks
     assert ranks(3, code).succeed() == "[1, 2]\n" * 2
 
 
+@pytest.mark.lengthy
 def test_a_finished_rank_whose_message_is_unread_is_no_hope_for_a_stranger(ranks):
     """Rank 2 has never talked to rank 0, so it has not been told that rank 0 is leaving."""
     code = """

@@ -29,6 +29,7 @@ FAILURES = {
 each_failure = pytest.mark.parametrize(("code", "status", "text"), FAILURES.values(), ids=FAILURES)
 
 
+@pytest.mark.lengthy
 @each_failure
 def test_the_launcher_names_the_cause(ranks, code, status, text):
     job = ranks(4, WAITING.format(code)).finish()
@@ -38,6 +39,7 @@ def test_the_launcher_names_the_cause(ranks, code, status, text):
     assert "UCX " not in job.err
 
 
+@pytest.mark.lengthy
 @each_failure
 def test_ranks_started_by_hand_name_the_cause(by_hand, code, status, text):
     first, failing, *others = by_hand(4, WAITING.format(code))
@@ -88,6 +90,7 @@ def test_a_rank_that_dies_amid_large_transfers_is_named(by_hand):
     assert "rank 1 has failed" in survivor.err.splitlines()[-1]
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_dies_while_its_queue_is_full_is_named(by_hand):
     code = f"""
         comm.barrier()
@@ -113,6 +116,7 @@ def test_a_rank_that_waits_to_leave_notices_its_peers_death(by_hand):
     by_hand(2, code)[0].succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("fail", "kind", "text"),
     [
@@ -135,6 +139,7 @@ def test_spawn_raises_the_cause(transport, monkeypatch, fail, kind, text):
         ucomm.spawn(job, 3, timeout=60)
 
 
+@pytest.mark.lengthy
 def test_ctrl_c_interrupts_every_kind_of_wait(ranks):
     code = """
         comm.barrier()

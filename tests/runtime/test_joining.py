@@ -56,6 +56,7 @@ def test_a_rank_that_finishes_without_joining_is_named(launch):
     assert "RankFailedError: rank 1 has finished without joining" in job.err
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("method", ["fork", "spawn", "fork from a rank"])
 def test_multiprocessing_children_join_and_deliver(
     start, tmp_path, unused_address, transport, method
@@ -91,6 +92,7 @@ def test_multiprocessing_children_join_and_deliver(
         assert parent.succeed() == "[0, 0]\n"
 
 
+@pytest.mark.lengthy
 def test_two_threads_are_ranks_and_leak_nothing(python, unused_address, transport):
     code = """
         import os, sys, time
@@ -133,6 +135,7 @@ def test_two_threads_are_ranks_and_leak_nothing(python, unused_address, transpor
     python(code, unused_address, env=transport).succeed()
 
 
+@pytest.mark.lengthy
 def test_processes_can_join_at_one_address_again_and_again(python, unused_address, transport):
     code = """
         import sys, ucomm

@@ -50,6 +50,7 @@ ENDINGS = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("code", ENDINGS.values(), ids=ENDINGS)
 def test_the_job_ends_cleanly(ranks, code):
     assert ranks(3, code).succeed() == ""

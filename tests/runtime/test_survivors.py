@@ -64,6 +64,7 @@ def test_all_agree_although_ranks_die_before_and_during_the_shrink(ranks):
     assert survivors_output(ranks(5, code, "--keep-going"), 0) == ["[1, 3]"] * 2
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_waits_for_a_shrinking_one_is_told_to_shrink(ranks):
     code = f"""
         comm.barrier()
@@ -78,6 +79,7 @@ def test_a_rank_that_waits_for_a_shrinking_one_is_told_to_shrink(ranks):
     assert shown == ["(3,) False 3", "(3,) True 3", "(3,) True 3"]
 
 
+@pytest.mark.lengthy
 def test_a_thread_is_told_to_shrink_although_another_one_is_shrinking(ranks):
     code = f"""
         import threading

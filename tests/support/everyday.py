@@ -1,4 +1,7 @@
-"""Leaves most cases of the costly tests out of the everyday run, by marking them ``slow``."""
+"""Leaves the lengthy tests, and most cases of other costly ones, out of the everyday run.
+
+It marks them ``slow``, unless tests are chosen by path or with ``-k``.
+"""
 
 import collections
 import math
@@ -36,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
         return
     tests = collections.defaultdict(list)
     for item in items:
+        if item.get_closest_marker("lengthy"):
+            item.add_marker(pytest.mark.slow)
         is_costly = hasattr(item, "callspec") and STARTING_PROCESSES.intersection(item.fixturenames)
         if is_costly and not any(map(item.get_closest_marker, LEFT_OUT)):
             tests[item.parent, item.originalname].append(item)

@@ -88,6 +88,7 @@ def test_pythons_options_are_passed_on(start, tmp_path, options):
     assert job.succeed() == "2 {'utf8': True} ['error'] ['-B']\n" * 2
 
 
+@pytest.mark.lengthy
 def test_ranks_may_be_executables_but_a_python_script_gets_this_python(start, tmp_path):
     code = "import ucomm; print(ucomm.world().size)"
     (tmp_path / "wrapper").write_text(f'#!/bin/sh\n"{sys.executable}" -c "$1"\n')

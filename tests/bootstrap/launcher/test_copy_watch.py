@@ -67,6 +67,7 @@ def test_a_job_that_nobody_has_joined_ends_with_one_line(run, line, text):
     assert job.returncode == 0
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("line", "text"),
     [

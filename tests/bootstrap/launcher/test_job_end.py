@@ -50,6 +50,7 @@ def read_pids(job, size):
     return [list(map(int, line.split())) for line in job.read_until(b"\n", size).splitlines()]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("failure", "status", "reason"),
     [
@@ -211,6 +212,7 @@ def test_another_interrupt_cuts_the_grace_period_short(launch, eventually):
     assert job.returncode == 130
 
 
+@pytest.mark.lengthy
 def test_a_stalled_reader_does_not_stop_a_signal_from_ending_the_job(launch, state, eventually):
     job = launch(1, "print(os.getpid()); print('x' * 10**8)", "--grace", "0")
     pid = job.read_until(b"\n")

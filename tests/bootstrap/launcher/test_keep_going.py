@@ -31,6 +31,7 @@ WITH_CHILDREN = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("failure", "status", "reason"),
     [

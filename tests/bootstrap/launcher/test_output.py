@@ -1,11 +1,14 @@
 """How the launcher carries its ranks' input and output."""
 
+import pytest
+
 import os
 import random
 import subprocess
 import time
 
 
+@pytest.mark.lengthy
 def test_lines_written_in_pieces_stay_whole_and_a_traceback_stays_together(launch):
     code = """
         def fail(depth):
@@ -102,6 +105,7 @@ def test_other_ranks_wait_for_a_line_that_is_on_show(launch):
     assert job.finish(b"\n").out == "done\nother\n"
 
 
+@pytest.mark.lengthy
 def test_a_line_that_never_ends_does_not_silence_the_others(launch):
     job = launch(2, UNFINISHED_LINE.format("input()"), "--label")
     job.read_until(b"[0] working...")

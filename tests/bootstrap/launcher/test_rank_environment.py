@@ -28,6 +28,7 @@ def values(ranks, names):
     return [" ".join(each.get(name, "-") for name in names) for each in ranks]
 
 
+@pytest.mark.lengthy
 def test_ranks_get_torchruns_variables_and_only_with_the_flag_mpiexecs(launch):
     plain, flagged = (environments(launch(2, SHOW, *flags)) for flags in ([], ["--mpi4py"]))
     for ranks, names in (plain, PLACE), (flagged, PLACE), (flagged, OPEN_MPI), (flagged, MPICH):
@@ -87,6 +88,7 @@ def from_rank_0(launch):
     return run
 
 
+@pytest.mark.lengthy
 def test_children_run_alone_and_nested_launchers_make_jobs_of_their_own(from_rank_0):
     child = [sys.executable, "-c", JOIN]
     agree = JOIN + "; import sys; assert {*map(os.getenv, sys.argv[1:])} - {None} == {str(c.rank)}"
@@ -106,6 +108,7 @@ def test_a_real_mpi_in_a_child_is_not_misled(from_rank_0):
     assert from_rank_0(child, [*MPIEXEC, "-n", "2", *child]) == [["0/1"], ["0/2", "1/2"]]
 
 
+@pytest.mark.lengthy
 def test_spawned_ranks_get_their_own_numbers(launch):
     child = "from mpi4py import MPI; MPI.Comm.Get_parent().Disconnect();" + SHOW
     code = f"""

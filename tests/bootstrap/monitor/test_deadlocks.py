@@ -30,6 +30,7 @@ def deadlocked(call, *arguments, **options):
     return caught.value
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(3)
 def test_a_ring_of_receives_is_shown_with_its_source_lines(comm):
     after = (comm.rank + 1) % 3
@@ -44,6 +45,7 @@ def test_a_ring_of_receives_is_shown_with_its_source_lines(comm):
     assert comm.sendrecv(comm.rank, dest=(comm.rank - 1) % 3, source=after, tag="key") == after
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_large_sends_to_each_other_can_be_finished_through_the_error(comm):
     error = deadlocked(comm.send, noise(LARGE, comm.rank), 1 - comm.rank)
@@ -53,6 +55,7 @@ def test_large_sends_to_each_other_can_be_finished_through_the_error(comm):
     error.request.wait()
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_collectives_on_crossed_communicators(comm):
     """Two pairs: one whose communicators have been used, and one whose have not."""
@@ -68,6 +71,7 @@ def test_collectives_on_crossed_communicators(comm):
     assert_same(error.request.wait(), 2 * x)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_a_cycle_is_found_while_other_ranks_work_and_chatter(comm):
     """Rank 2 is in the doomed barrier too. Rank 3 is busy until the cycle has been found."""
@@ -85,6 +89,7 @@ def test_a_cycle_is_found_while_other_ranks_work_and_chatter(comm):
     return comm.barrier() if comm.rank == 0 else error.request.wait()
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(3)
 def test_a_rank_that_only_waits_for_a_cycle_gets_no_error(comm):
     if comm.rank == 2:
@@ -95,6 +100,7 @@ def test_a_rank_that_only_waits_for_a_cycle_gets_no_error(comm):
         comm.send("recovered", 2)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_every_kind_of_wait_can_be_part_of_a_cycle(comm):
     if comm.rank == 0:
@@ -114,6 +120,7 @@ def test_every_kind_of_wait_can_be_part_of_a_cycle(comm):
         assert f"is in {call}" in str(error)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_threads_that_all_wait_or_join_cannot_break_a_cycle(comm):
     errors = []
@@ -128,6 +135,7 @@ def test_threads_that_all_wait_or_join_cannot_break_a_cycle(comm):
     assert [str(error).count("is in recv") for error in errors] == [4, 4]
 
 
+@pytest.mark.lengthy
 def test_a_job_of_one_can_wait_for_itself(python):
     error = python("import ucomm; ucomm.world().recv()").finish().err
     assert "DeadlockError" in error and "0 -> 0" in error
@@ -149,6 +157,7 @@ def test_ranks_that_are_threads_of_one_process(python, unused_address):
     assert python(code).succeed() == "TrueTrue"
 
 
+@pytest.mark.lengthy
 def test_every_rank_of_a_cycle_says_so_before_the_job_ends(launch):
     job = launch(3, "import ucomm; ucomm.world().recv((rank + 1) % size)").finish()
     assert job.returncode == 1 and "RankFailedError" not in job.err
@@ -176,6 +185,7 @@ def test_the_watchdog_outlives_an_exception(python):
 # No false alarms
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_a_thread_that_will_yet_send_gives_only_a_warning(comm):
     def rescue():
@@ -192,6 +202,7 @@ def test_a_thread_that_will_yet_send_gives_only_a_warning(comm):
     assert "possible deadlock" in text and "0 -> 1 -> 0" in text and "'rescuer' may yet" in text
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_a_timeout_or_an_alarm_may_break_a_cycle(comm):
     if comm.rank == 0:
@@ -208,6 +219,7 @@ def test_a_timeout_or_an_alarm_may_break_a_cycle(comm):
         comm.send(None, comm.rank - 1)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_one_live_alternative_is_enough(comm):
     if comm.rank == 3:
@@ -221,6 +233,7 @@ def test_one_live_alternative_is_enough(comm):
         assert comm.recv(1) == "late"
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(3)
 def test_a_rank_need_not_wait_for_all_in_a_rooted_collective(comm):
     """Rank 2 comes only after rank 1 is through, which needs nothing but the slow root."""
@@ -234,6 +247,7 @@ def test_a_rank_need_not_wait_for_all_in_a_rooted_collective(comm):
         comm.send(None, 2)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_a_waiting_rank_still_passes_on_a_collective(comm):
     comm.set_algorithm("allreduce", "ring")
@@ -248,6 +262,7 @@ def test_a_waiting_rank_still_passes_on_a_collective(comm):
         comm.send(None, rank)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(4)
 def test_a_rank_that_is_paused_or_holds_the_gil_is_neither_stuck_nor_dead(comm):
     """Each of ranks 1 and 3 stops in a wait that it has reported, and then its message comes."""
@@ -272,6 +287,7 @@ def test_a_rank_that_is_paused_or_holds_the_gil_is_neither_stuck_nor_dead(comm):
         comm.send("answer", 2)
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_a_slow_reduction_function_is_no_deadlock(comm):
     def add_slowly(first, second):
@@ -305,6 +321,7 @@ def test_a_long_wait_is_logged_once(launch):
     assert "rank 0 has waited 1 s in barrier(), waiting for rank 1, at " in text
 
 
+@pytest.mark.lengthy
 def test_a_long_wait_to_join_is_logged(launch):
     code = "import ucomm; rank or input(); ucomm.world()"
     job = launch(2, code, env={"UCOMM_SLOW_WAIT": "1"})

@@ -1,6 +1,9 @@
 """A rank that runs out of work before the others, and one that is merely slow."""
 
+import pytest
 
+
+@pytest.mark.lengthy
 def test_a_rank_that_does_one_allreduce_fewer_is_named_and_a_slow_one_is_not(ranks):
     code = """
         time.sleep(1.2 * (rank == 1))  # long enough for the others to report their wait

@@ -198,6 +198,7 @@ def test_losing_the_store_is_an_error_not_a_wait(store, pool, eventually):
         store.get("k")
 
 
+@pytest.mark.lengthy
 def test_a_frozen_store_times_out_and_can_be_used_again(python, state, eventually):
     server = python("""
         from ucomm.bootstrap import Store

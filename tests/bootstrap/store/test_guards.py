@@ -98,6 +98,7 @@ def test_a_client_that_never_reads_is_not_heard_and_blocks_nobody(store, eventua
         assert store.add("n", 0) < 5
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("says", "kind", "text"),
     [

@@ -185,6 +185,7 @@ SHOW = "from ucomm.bootstrap.wireup.environment import *; i = read_rank_info(); 
 WRAPPER = "import subprocess, sys; sys.exit(subprocess.call(sys.argv[1:]))"
 
 
+@pytest.mark.lengthy
 def test_the_program_that_ends_a_pythons_command_line_is_the_rank(start, tmp_path):
     (tmp_path / "show.py").write_text(f"{SHOW}; import os; print(os.getenv('PMI_SIZE'))")
     launcher = "-m", "ucomm.run", "--mpi4py", "-n", "1"

@@ -52,6 +52,7 @@ UNEVEN = [[[0, 1, 5][(source + 2 * dest) % 3] for dest in range(7)] for source i
 EVEN = [[2] * 7] * 7
 
 
+@pytest.mark.lengthy
 @everywhere
 def test_lists_arrays_and_rows_reach_their_ranks(job, where):
     def check(world):
@@ -76,6 +77,7 @@ def test_lists_arrays_and_rows_reach_their_ranks(job, where):
     job(*where).run(check)
 
 
+@pytest.mark.lengthy
 @everywhere
 def test_sizes_around_every_boundary_in_very_uneven_parts(job, where):
     def check(world):
@@ -125,6 +127,7 @@ def exchange_in_layouts(comm, counts, dtype, row, source, target):
     out.holds(rows)
 
 
+@pytest.mark.lengthy
 @on_a_few
 def test_layouts_and_dtypes_never_change_values(job, where):
     def check(world):
@@ -241,6 +244,7 @@ def test_an_array_inside_an_object_is_sent_before_out_overwrites_it(job, where):
     job(*where).run(check)
 
 
+@pytest.mark.lengthy
 def test_a_repeated_call_uses_its_own_arrays_and_is_checked_again(job):
     def check(comm):
         for rows in (1, 500, 90_000):
@@ -310,6 +314,7 @@ def test_arrays_of_objects_are_cut_like_any_other(job, where):
     job(*where).run(check)
 
 
+@pytest.mark.lengthy
 def test_counts_cost_no_message(job):
     def check(comm):
         x, counts = values((comm.size,), 0), [1] * comm.size

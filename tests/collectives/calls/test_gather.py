@@ -63,6 +63,7 @@ def uneven(size, row=(2,), dtype=np.int64):
     return [values(([5, 0, 1][rank % 3], *row), rank, dtype) for rank in range(size)]
 
 
+@pytest.mark.lengthy
 @everywhere
 @both
 def test_payloads_of_any_kind_arrive_as_a_list_by_rank(job, where, family):
@@ -76,6 +77,7 @@ def test_payloads_of_any_kind_arrive_as_a_list_by_rank(job, where, family):
     job(*where).run(check)
 
 
+@pytest.mark.lengthy
 @everywhere
 @both
 def test_sizes_around_every_boundary_in_very_uneven_parts(job, where, family):
@@ -118,6 +120,7 @@ def test_out_takes_parts_stacked_concatenated_or_as_a_list(job, where, family):
     job(*where).run(check)
 
 
+@pytest.mark.lengthy
 @on_a_few
 @both
 def test_layouts_and_dtypes_never_change_values(job, where, family):
@@ -243,6 +246,7 @@ def test_a_repeated_call_follows_the_other_ranks_lengths(job):
     job(3).run(check)
 
 
+@pytest.mark.lengthy
 @both
 def test_counts_cost_no_message(job, family):
     def check(world):

@@ -1,5 +1,7 @@
 """Reductions match items by index, whatever the memory looks like, and write nothing but out."""
 
+import pytest
+
 import array
 
 import numpy as np
@@ -89,12 +91,14 @@ def views(comm, shape, names):
                     check_views(comm, kind, "sum", inputs, LAYOUTS[name], LAYOUTS.get(out_name))
 
 
+@pytest.mark.lengthy
 @places
 def test_any_layout_in_and_out_and_in_place(job, place):
     for shape in (5, 3), (1001, 13):
         job(*place).run(views, shape, list(LAYOUTS))
 
 
+@pytest.mark.lengthy
 @on_jobs((3, "shm"), (3, "tcp"))
 def test_views_and_in_place_beyond_one_window(job, place):
     job(*place).run(views, (1030, 1031), ["spaced rows"])
@@ -162,6 +166,7 @@ def exporters(comm):
     assert out == b"\x03\x06"
 
 
+@pytest.mark.lengthy
 def test_other_exporters_keep_their_type(job):
     job(3).run(exporters)
 
@@ -203,6 +208,7 @@ def drawn_call(comm, drawn):
     check_views(comm, kind, drawn["op"], inputs, x_layout, out_layout, **drawn["options"])
 
 
+@pytest.mark.lengthy
 @on_jobs((3, "shm"), (3, "tcp"), (4, "shm", "abaa"))
 def test_drawn_shapes_strides_and_counts(job, place):
     @settings(

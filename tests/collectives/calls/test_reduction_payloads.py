@@ -72,6 +72,7 @@ def tabled(comm, table):
         assert_same(comm.iallreduce({"leaf": values[comm.rank]}, op).wait(), {"leaf": expected})
 
 
+@pytest.mark.lengthy
 @three_ranks
 @pytest.mark.parametrize("table", [NUMBERS, NUMPY_SCALARS, OBJECTS], ids=["python", "numpy", "any"])
 def test_numbers_and_objects_follow_python(job, place, table):
@@ -110,6 +111,7 @@ def gathers(comm):
     return sum(count for name, count in comm.counters().items() if name.startswith("allgather."))
 
 
+@pytest.mark.lengthy
 @on_jobs((5, "shm"), (5, "tcp"))
 def test_many_ranks_gather_numbers_only_where_a_kernel_would_differ_from_python(job, place):
     job(*place).run(numbers_of_five_ranks)
@@ -227,6 +229,7 @@ def containers(comm):
             assert x["weights"][0] is weights and x["halves"] is halves
 
 
+@pytest.mark.lengthy
 @places
 def test_containers_are_reduced_leaf_by_leaf_whatever_the_order_of_keys(job, place):
     job(*place).run(containers)

@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from support.reference import (
     REDUCTIONS,
     answer,
@@ -44,6 +45,7 @@ def rounded_once(comm):
                         assert_same(call(comm, kind, inputs[comm.rank], op), expected)
 
 
+@pytest.mark.lengthy
 @on_jobs(EQUAL, UNEQUAL)
 def test_16_bit_floats_are_rounded_once_by_every_algorithm(job, place):
     job(*place).run(rounded_once)
@@ -57,6 +59,7 @@ def algorithms_used(comm):
     return {name for name in comm.counters() if name.startswith(("allreduce.", "scan."))}
 
 
+@pytest.mark.lengthy
 @on_jobs(EQUAL)
 def test_16_bit_floats_take_two_levels_unless_they_must_keep_order(job, place):
     used = {"allreduce.two_level", "allreduce.gather_fold", "scan.pairwise"}
@@ -78,6 +81,7 @@ def several_chunks(comm):
     assert comm.counters()["allreduce.two_level_ring"] == 8
 
 
+@pytest.mark.lengthy
 @on_jobs(EQUAL, UNEQUAL)
 def test_data_of_several_chunks_in_any_layout(job, place):
     job(*place).run(several_chunks)

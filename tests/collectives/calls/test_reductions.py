@@ -78,6 +78,7 @@ def special_values(comm):
     check_every_path(comm, cases)
 
 
+@pytest.mark.lengthy
 @few_places
 def test_nan_and_infinity_propagate_as_in_numpy(job, place):
     job(*place).run(special_values)
@@ -98,6 +99,7 @@ def halves_round_once(comm):
     check_every_path(comm, cases)
 
 
+@pytest.mark.lengthy
 @on_jobs((2, "tcp"), SHM, TCP, HOSTS, (7, "shm"))
 def test_16_bit_floats_are_rounded_once_whichever_algorithm_is_asked_for(job, place):
     job(*place).run(halves_round_once)
@@ -122,6 +124,7 @@ def test_sizes_around_cells_chunks_slots_and_thresholds(job, place):
     job(*place).run(sizes, small + chunks, np.uint8)
 
 
+@pytest.mark.lengthy
 @on_jobs(SHM, TCP, HOSTS)
 def test_sizes_around_the_window(job, place):
     job(*place).run(sizes, around(4096 * KIB // 8), np.int64)
@@ -187,6 +190,7 @@ def bits_under_delays(comm):
     return results
 
 
+@pytest.mark.lengthy
 @on_jobs((4, "shm"), (4, "tcp"), (7, "shm", "aababbb"))
 def test_all_ranks_and_runs_get_the_same_bits_whoever_comes_late(job, place):
     first, *others = job(*place).run(bits_under_delays)
@@ -226,6 +230,7 @@ def outstanding_together(comm):
         assert_same(request.wait(), expected)
 
 
+@pytest.mark.lengthy
 @all_places
 def test_nonblocking_reductions_may_be_waited_for_in_any_order(job, place):
     job(*place).run(outstanding_together)
@@ -246,6 +251,7 @@ def barrier_holds(comm):
                 assert request.wait() is None
 
 
+@pytest.mark.lengthy
 @on_jobs((2, "shm"), SHM, TCP, HOSTS, (7, "shm", "aababbb"))
 def test_a_barrier_holds_every_rank_until_the_last_one_comes(job, place):
     job(*place).run(barrier_holds)

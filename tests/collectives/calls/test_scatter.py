@@ -1,5 +1,7 @@
 """The scatter calls: each rank gets its item or its rows from the root."""
 
+import pytest
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,6 +30,7 @@ def cut(x, counts):
     return np.split(x, np.cumsum(counts)[:-1])
 
 
+@pytest.mark.lengthy
 @everywhere
 def test_each_rank_gets_its_item_or_its_rows_from_every_root(job, where):
     def check(world):

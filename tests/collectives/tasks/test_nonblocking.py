@@ -134,6 +134,7 @@ def test_the_first_call_of_a_process_advances_in_the_background(tmp_path):
     assert ucomm.spawn(rank, n=2) == [[0, 2, 4]] * 2
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_the_progress_thread_never_wakes_while_nothing_is_outstanding(transport):
     # In a shared job, collecting an earlier test's window or request would give the thread work.
@@ -167,6 +168,7 @@ def test_the_progress_thread_sleeps_while_a_receive_has_no_message(comm):
     assert request.cancel()
 
 
+@pytest.mark.lengthy
 @on_ranks(2)
 def test_a_waiting_rank_sleeps(comm):
     x = noise(LARGE)
@@ -205,6 +207,7 @@ def test_a_slow_start_of_the_progress_thread_does_not_lead_to_a_second(python):
     assert python(code).succeed() == "1 ['ucomm-progress']\n"
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_a_round_of_progress_polls_few_idle_queues_but_reaches_them_all(transport):
     def check(comm):

@@ -92,6 +92,7 @@ def test_a_refusal_has_its_place_among_pending_calls(world):
     assert ucomm.wait_all([*first, last]) == [0, 2, 4, 10]
 
 
+@pytest.mark.lengthy
 @on_ranks(5, ["shm"])
 def test_an_op_that_fails_amid_a_tree_does_not_shift_the_rounds(world):
     _, comm = front(world.dup())

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.lengthy
 def test_out_is_left_alone_although_a_survivors_data_was_under_way(launch):
     """Rank 1's part has matched at rank 0 when rank 2 dies, and rank 1 is stopped meanwhile."""
     code = """
@@ -45,6 +46,7 @@ def test_out_is_left_alone_although_a_survivors_data_was_under_way(launch):
     assert job.out == "(2,)\nTrue\n", job.err
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transports", ["sm,self", "tcp,self"])
 def test_an_input_that_is_changed_afterwards_reaches_no_result(launch, transports):
     """Rank 0's revocation waits behind other messages, while its block is on the way to rank 1."""

@@ -46,6 +46,7 @@ else:
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("spawns", [False, True])
 def test_a_scripts_class_leaves_its_large_globals_behind(tmp_path, spawns):
     script = tmp_path / "script.py"

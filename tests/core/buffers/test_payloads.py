@@ -63,6 +63,7 @@ def assert_arrives_whole(comm, x):
         assert not np.shares_memory(result, x)
 
 
+@pytest.mark.lengthy
 @on_ranks(2)
 def test_arrays_keep_dtype_shape_and_values_in_any_layout(comm):
     for dtype in [*NUMERIC, *OTHER, ">i4", ">f8", ">c8", ">U2"]:

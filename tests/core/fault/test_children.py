@@ -1,5 +1,7 @@
 """Ranks that fork, start programs and keep pools of workers."""
 
+import pytest
+
 import signal
 
 QUIET_FORKS = """
@@ -8,6 +10,7 @@ QUIET_FORKS = """
 """
 
 
+@pytest.mark.lengthy
 def test_workers_of_any_start_method_are_jobs_of_their_own(launch, transport):
     code = f"""{QUIET_FORKS}
     import multiprocessing, numpy as np, ucomm
@@ -30,6 +33,7 @@ def test_workers_of_any_start_method_are_jobs_of_their_own(launch, transport):
     launch(2, code, env=transport).succeed()
 
 
+@pytest.mark.lengthy
 def test_forking_is_safe_while_other_threads_report_and_transfer(ranks):
     code = f"""{QUIET_FORKS}
     import threading

@@ -1,6 +1,9 @@
 """A rank that fails keeps its exit status, since nothing uses UCX while that is torn down."""
 
+import pytest
 
+
+@pytest.mark.lengthy
 def test_no_thread_drives_the_worker_after_the_exit_handler(launch, tmp_path):
     """The end of a peer wakes one, which would then deliver the peer's message."""
     inbox, running = tmp_path / "inbox", tmp_path / "running"

@@ -56,6 +56,7 @@ def test_an_idle_host_vanishes_and_the_survivors_shrink():
         network.await_end_of_store(0)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "call", ["comm.sendrecv(x, dest=1 - rank, source=1 - rank)", "comm.allreduce(x, 'max', out=x)"]
 )
@@ -178,6 +179,7 @@ def test_an_outage_below_the_limit_does_no_harm():
         all_succeed(ranks)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(("count", "nbytes"), [(1, 2_000_000), (8, 250_000)])
 @overlapping
 def test_data_on_a_slow_link_is_neither_a_deadlock_nor_a_failure(count, nbytes):
@@ -198,6 +200,7 @@ def test_data_on_a_slow_link_is_neither_a_deadlock_nor_a_failure(count, nbytes):
         all_succeed(network.start_job([0, 1, 2], code))
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("hosts", [[0, 0], [0, 1]], ids=["shm", "tcp"])
 @overlapping
 def test_without_their_store_ranks_work_on_but_wait_only_for_the_limit(hosts):
@@ -238,6 +241,7 @@ def test_a_rank_that_is_cut_off_while_it_joins_gives_up():
         all_succeed(ranks[1:])
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("hosts", [[0, 0, 0], [0, 1, 2]], ids=["shm", "tcp"])
 @overlapping
 def test_a_rank_that_holds_the_gil_or_is_stopped_past_the_limit_is_not_dead(hosts):

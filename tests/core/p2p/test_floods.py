@@ -46,6 +46,7 @@ def test_a_flood_takes_modest_memory_and_loses_nothing(ranks, receiver):
     assert len(growths) == 2 and max(growths) * 1024 / 90_000 < 4.5, "KiB for each send"
 
 
+@pytest.mark.lengthy
 def test_a_hundred_thousand_small_sends_can_be_outstanding(ranks):
     code = f"""{MEASURING}
     count = 100_000
@@ -65,6 +66,7 @@ def test_a_hundred_thousand_small_sends_can_be_outstanding(ranks):
     assert len(growths) == 2 and max(growths) < 256
 
 
+@pytest.mark.lengthy
 def test_a_survivor_sleeps_although_its_dead_peers_queue_is_full(launch):
     code = """
         import resource, numpy as np, ucomm

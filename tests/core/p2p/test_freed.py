@@ -224,6 +224,7 @@ def test_a_pending_send_still_hears_of_a_revocation(comm):
     comm.barrier()
 
 
+@pytest.mark.lengthy
 @on_ranks(2, ["shm"])
 def test_a_pending_send_still_shows_in_a_deadlock(comm):
     short_lived = comm.dup()

@@ -253,6 +253,7 @@ def test_the_status_of_a_refused_message_says_how_to_receive_it(comm):
     assert_same(comm.recv(status.source, status.tag), np.arange(4))
 
 
+@pytest.mark.lengthy
 def test_any_source_waits_until_no_other_rank_is_left():
     def rank(comm):
         if comm.rank > 0:
@@ -290,6 +291,7 @@ else:
 """
 
 
+@pytest.mark.lengthy
 def test_any_source_stops_waiting_once_a_rank_has_died():
     command = [sys.executable, "-c", RANK_1_DIES, start_store_process("127.0.0.1:0", "secret")]
     options = {"env": clean_environment(), "stdout": subprocess.PIPE, "text": True}

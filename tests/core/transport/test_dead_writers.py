@@ -84,6 +84,7 @@ def survivors(launch):
     return survivors
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("env", "earlier"),
     [
@@ -117,6 +118,7 @@ def test_the_dead_ranks_earlier_messages_and_everybody_elses_arrive(survivors, e
     assert survivors(3, code, env) == ["[1, 2]", "[1, 2]", "last words"]
 
 
+@pytest.mark.lengthy
 def test_several_writers_die_in_the_rings_of_all_survivors(survivors):
     code = """
         comm = ucomm.world()
@@ -129,6 +131,7 @@ def test_several_writers_die_in_the_rings_of_all_survivors(survivors):
     assert survivors(6, code) == ["0", "1"]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("death", ["os.kill(os.getpid(), signal.SIGKILL)", "die_writing(comm, 1)"])
 def test_a_paused_writer_delays_neither_messages_nor_the_news_of_a_death(survivors, death):
     code = f"""
@@ -149,6 +152,7 @@ def test_a_paused_writer_delays_neither_messages_nor_the_news_of_a_death(survivo
     assert survivors(3, code) == ["True", "past the paused one"]
 
 
+@pytest.mark.lengthy
 def test_nor_does_one_from_another_job(survivors):
     code = """
         from ucomm import MPI
@@ -250,6 +254,7 @@ def test_a_handle_serves_the_others_whatever_befalls_one_user_in_mid_write(launc
     assert (job.returncode, job.out) == (0, f"{0 if mishap == 'pause' else 29}\n"), job.err
 
 
+@pytest.mark.lengthy
 def test_a_handles_threads_do_not_hide_a_deadlock(launch):
     code = """
         import numpy as np, ucomm, ucomm.core

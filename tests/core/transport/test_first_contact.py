@@ -41,6 +41,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("news", "expected"),
     [
@@ -56,6 +57,7 @@ def test_the_store_decides(python, transport, news, expected):
         assert any(text in line for text in texts.split("|")), lines
 
 
+@pytest.mark.lengthy
 def test_ranks_that_end_at_once_have_not_failed(ranks):
     code = """
         for other in range(1, size) if rank == 0 else ():

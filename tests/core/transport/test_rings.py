@@ -61,6 +61,7 @@ def random_traffic(comm, count):
     ucomm.wait_all(sends, timeout=PATIENCE)
 
 
+@pytest.mark.lengthy
 @on_ranks(3, IN_MEMORY)
 def test_messages_of_every_size_keep_their_order_through_many_laps(comm):
     random_traffic(comm, 600)
@@ -81,6 +82,7 @@ def test_order_is_kept_while_both_ranks_connect_at_once(script):
     script(2, code).succeed()
 
 
+@pytest.mark.lengthy
 def test_jobs_with_rings_of_different_sizes_can_talk(script):
     code = """
         from ucomm import MPI
@@ -140,6 +142,7 @@ def test_no_message_is_missed_as_its_reader_falls_asleep(comm):
             comm.send(out, 0)
 
 
+@pytest.mark.lengthy
 @on_ranks(3, IN_MEMORY)
 def test_nor_as_its_inbox_is_left_to_the_doorbell(comm):
     draw = random.Random(comm.rank)
@@ -155,6 +158,7 @@ def test_nor_as_its_inbox_is_left_to_the_doorbell(comm):
             comm.probe(tag="none", block=False)
 
 
+@pytest.mark.lengthy
 def test_a_direction_that_cannot_attach_its_ring_goes_through_ucx(script):
     """Rank 1's memfd is out of reach, as that of a process that is not dumpable."""
     code = f"""
@@ -179,6 +183,7 @@ def test_a_direction_that_cannot_attach_its_ring_goes_through_ucx(script):
         assert lines == ["0 endpoints.tcp", f"1 endpoints.{way_back}"]
 
 
+@pytest.mark.lengthy
 def test_a_job_keeps_no_inboxes_for_children_that_have_ended(script):
     code = """
         from ucomm import MPI
@@ -242,6 +247,7 @@ def test_large_data_takes_a_single_copy_unless_that_is_ruled_out(script, transpo
     assert sorted(map(float, printed)) == ([2.0] * 6 + [4.0] * 2 if copies else [0.0] * 8)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("call", "blocks"),
     [
@@ -297,6 +303,7 @@ def test_both_routes_are_tried_and_an_idle_sender_writes_part(script):
     script(2, code).succeed()
 
 
+@pytest.mark.lengthy
 def test_a_window_tries_both_routes_for_puts_and_for_gets(script):
     code = f"""
         window, got = comm.window(np.zeros({LARGE}, int)), np.empty({LARGE}, int)
@@ -321,6 +328,7 @@ def test_a_window_tries_both_routes_for_puts_and_for_gets(script):
     script(2, code).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transports", ["all", "^cma"])
 def test_an_array_that_is_detached_amid_large_accesses_is_left_alone(script, transports):
     code = f"""
@@ -354,6 +362,7 @@ def test_an_array_that_is_detached_amid_large_accesses_is_left_alone(script, tra
     script(2, code, UCX_TLS=transports).succeed()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("transports", ["all", "^cma"])
 def test_a_put_is_whole_or_fails_if_its_array_is_detached_and_attached_again(script, transports):
     code = f"""
@@ -411,6 +420,7 @@ def test_both_ends_learn_why_one_cannot_attach_the_others_rings(script):
 DENIALS = {"reads": (0, 0), "writes": (1, 1), "both": (0, 1)}
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("denied", DENIALS)
 def test_the_ring_takes_over_when_the_kernel_starts_to_refuse(script, denied):
     code = f"""

@@ -53,6 +53,7 @@ def test_a_ucx_whose_segments_cannot_be_made_private_makes_none(python):
     assert python(MODES + code, env={"UCX_TLS": "sm"}).succeed() == "shm\n"
 
 
+@pytest.mark.lengthy
 def test_a_rank_makes_one_segment_for_all_its_messages_and_ucx_none(launch):
     code = """
     import numpy as np, ucomm
@@ -82,6 +83,7 @@ def test_rings_need_one_kernel_and_the_same_ipc_and_network_namespaces():
     assert list(map(domains.index, domains)) == [0, 1, 2, 2, 4, 5, 5, 0]
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("variables", "routes"),
     [({}, "endpoints.shm"), ({"UCX_TLS": "posix,tcp,self"}, "endpoints.shm endpoints.tcp")],

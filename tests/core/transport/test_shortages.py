@@ -75,6 +75,7 @@ SHORTAGES = {
 }
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("case", SHORTAGES)
 @overlapping
 def test_a_lack_of_shared_memory_is_worked_around(case):
@@ -82,6 +83,7 @@ def test_a_lack_of_shared_memory_is_worked_around(case):
     assert_worked(run_confined(size, preparations), routes, warning)
 
 
+@pytest.mark.lengthy
 @overlapping
 def test_a_forced_transport_without_room_stops_at_start_up_with_the_remedy():
     job = run_confined(2, [NO_MEMFD], UCX_TLS="posix,self")
@@ -103,6 +105,7 @@ def test_memory_that_runs_out_while_the_job_forms_stops_it_with_the_remedy():
     assert re.search("ConfigError: rank . has no shared memory.*ulimit -f", job.stderr), job.stderr
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("limit", "routes", "warning"),
     [(-1, IN_SHARED_MEMORY, None), (4096, "shm\n", "rank 0 could not map shared memory")],
@@ -124,6 +127,7 @@ def test_shared_memory_that_others_use_up_later_is_done_without(limit, routes, w
     assert_worked(job, routes, warning)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("preparation", ["true", "echo 100 > /proc/sys/kernel/shmmni", NO_SYSTEM_V])
 @overlapping
 def test_any_number_of_communicators_leaves_shared_memory_for_messages(preparation):

@@ -1,5 +1,7 @@
 """A rank that has used up its file descriptors by the time of its first contact."""
 
+import pytest
+
 import textwrap
 
 HOARDING = """
@@ -60,6 +62,7 @@ def test_a_call_names_a_hard_limit_and_can_be_repeated(launch, transport):
     assert launch(2, hoarding(128, code), env=transport).succeed() == "late\n"
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_has_turned_a_connection_away_takes_the_next(launch):
     code = """
         if rank == 1:

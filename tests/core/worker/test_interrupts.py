@@ -176,6 +176,7 @@ def outcome_of(call, *arguments):
         return None
 
 
+@pytest.mark.lengthy
 @on_ranks(3)
 def test_a_second_interrupt_leaves_the_right_result_or_revokes_on_all_ranks(world):
     ones, revocations = np.ones(100_000), 0

@@ -6,6 +6,7 @@ import signal
 import pytest
 
 
+@pytest.mark.lengthy
 def test_a_sigterm_handler_runs_in_every_kind_of_wait(ranks):
     code = """
         class Ended(Exception):
@@ -29,6 +30,7 @@ def test_a_sigterm_handler_runs_in_every_kind_of_wait(ranks):
     assert (job.finish().returncode, job.out) == (128 + signal.SIGTERM, "ended\n" * 5)
 
 
+@pytest.mark.lengthy
 def test_sigusr1_shows_every_rank_and_the_job_goes_on(ranks):
     code = """
         def computing():
@@ -56,6 +58,7 @@ def test_sigusr1_shows_every_rank_and_the_job_goes_on(ranks):
     assert (job.finish(b"\n").returncode, job.out) == (0, "2\n2\n")
 
 
+@pytest.mark.lengthy
 def test_sigusr1_names_a_rank_that_holds_the_gil(launch):
     code = """
         import ctypes, ucomm

@@ -41,6 +41,7 @@ def lines(text):
     return sorted(text.splitlines())
 
 
+@pytest.mark.lengthy
 def test_it_runs_one_mpi4py_job_on_a_slurm_allocation(mpiexec):
     code = (
         "import os; from mpi4py import MPI; "
@@ -105,6 +106,7 @@ def test_a_failure_is_explained_though_errors_go_to_a_file(mpiexec):
     assert job.err.startswith("mpiexec: rank 0 exited with status 1: ZeroDivisionError")
 
 
+@pytest.mark.lengthy
 def test_a_time_limit_ends_the_job_on_every_host(mpiexec):
     jobs = [
         mpiexec("--timeout 1 -host mock,localhost sleep 600"),

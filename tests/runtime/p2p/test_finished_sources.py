@@ -1,5 +1,7 @@
 """What needs a rank that has ended normally stays pending, until a wait that cannot end."""
 
+import pytest
+
 import textwrap
 
 PRELUDE = """
@@ -25,6 +27,7 @@ def after_rank_1(code):
     return textwrap.dedent(PRELUDE) + textwrap.dedent(code)
 
 
+@pytest.mark.lengthy
 def test_another_rank_answers_and_the_rest_are_cancelled(ranks):
     code = """
         if rank == 2:
@@ -111,6 +114,7 @@ def test_a_receive_from_anyone_outlasts_all_the_others(ranks):
     assert ranks(2, after_rank_1(code)).succeed() == "done\n"
 
 
+@pytest.mark.lengthy
 def test_it_does_not_hide_a_deadlock(ranks):
     code = """
         try:

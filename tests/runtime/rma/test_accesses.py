@@ -72,6 +72,7 @@ def test_sizes_around_every_threshold_at_odd_offsets(comm, make):
             )
 
 
+@pytest.mark.lengthy
 @on_windows(2)
 def test_every_dtype_with_every_op(comm, make):
     other, rng = 1 - comm.rank, np.random.default_rng(0)

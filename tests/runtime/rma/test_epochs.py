@@ -223,6 +223,7 @@ def test_a_window_is_not_freed_under_a_thread_that_waits_for_its_lock(comm, make
     thread.join() if comm.rank == 0 else window.unlock(1)
 
 
+@pytest.mark.lengthy
 @each_maker
 def test_waiting_for_a_rank_that_has_finished_with_the_lock_fails(launch, maker):
     code = f"""
@@ -239,6 +240,7 @@ def test_waiting_for_a_rank_that_has_finished_with_the_lock_fails(launch, maker)
     assert job.returncode == 1 and "rank 0 is gone while it holds the lock" in job.err, job.err
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(2)
 def test_locks_taken_in_opposite_orders_are_a_deadlock(comm):
     with comm.allocate_window(1) as window, window.lock(comm.rank):
@@ -250,6 +252,7 @@ def test_locks_taken_in_opposite_orders_are_a_deadlock(comm):
         comm.barrier()
 
 
+@pytest.mark.lengthy
 @on_ranks_at_once(3)
 def test_a_queue_behind_a_slow_holder_is_no_deadlock(comm):
     """Rank 0 waits for rank 2, which at first was queued behind it."""
@@ -268,6 +271,7 @@ def test_a_queue_behind_a_slow_holder_is_no_deadlock(comm):
             comm.send(None, 0)
 
 
+@pytest.mark.lengthy
 @each_maker
 def test_the_death_of_a_holder_fails_those_who_wait_but_that_of_a_waiter_does_not(ranks, maker):
     code = f"""
@@ -297,6 +301,7 @@ def test_the_death_of_a_holder_fails_those_who_wait_but_that_of_a_waiter_does_no
     assert job.returncode == 0, job.err
 
 
+@pytest.mark.lengthy
 @each_maker
 @pytest.mark.parametrize("call", ["put", "get", "accumulate"])
 def test_a_target_that_dies_amid_accesses_is_named(by_hand, maker, call):
@@ -314,6 +319,7 @@ def test_a_target_that_dies_amid_accesses_is_named(by_hand, maker, call):
     assert "rank 1 has failed" in survivor.err.splitlines()[-1]
 
 
+@pytest.mark.lengthy
 def test_a_death_amid_an_atomic_access_fails_those_who_wait_for_a_living_holder(launch):
     code = """
         import ctypes, resource, time, ucomm

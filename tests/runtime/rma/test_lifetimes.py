@@ -57,6 +57,7 @@ def test_a_dropped_window_is_served_until_all_have_let_go_and_then_released(comm
     eventually(lambda: comm.probe(block=False) is None and gone() is None)
 
 
+@pytest.mark.lengthy
 @on_ranks(2)
 def test_windows_never_run_out(comm):
     def held():
@@ -105,6 +106,7 @@ def test_a_fence_against_a_free_is_a_mismatch(comm):
         window.free() if comm.rank else window.fence()
 
 
+@pytest.mark.lengthy
 def test_a_rank_that_has_finished_serves_its_window_to_the_end(ranks):
     code = """
         windows = [comm.allocate_window(1, int), comm.window(np.zeros(1, int))]

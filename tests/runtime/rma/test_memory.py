@@ -258,6 +258,7 @@ def test_a_closed_handle_refuses_its_keys(python, transport):
     assert (owner.finish(b"\n").out, owner.err) == ("1.0 1.0\n", "")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("call", ["iput", "iget"])
 def test_an_owner_outlives_a_user_that_dies_amid_an_access(python, transport, call):
     owner = python(OWNER, env=transport)
