@@ -1,7 +1,6 @@
 """The everyday run samples the cases of costly tests, and every other run has them all."""
 
 import pytest
-
 from support.jobs import TESTS
 
 FILE = "tests/runtime/test_leaving.py"

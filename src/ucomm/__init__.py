@@ -6,6 +6,8 @@ imported on first use.
 PYTEST_DONT_REWRITE: pytest would warn of a plugin's package that was imported before it.
 """
 
+import os as _os
+
 from ucomm._util import env_vars as _env_vars
 from ucomm._util import version as _version
 
@@ -40,7 +42,8 @@ if TYPE_CHECKING:
 
 __version__ = _version.VERSION
 
-_env_vars.mark_as_importer()
+# This open file shows a rank's children that it is no mere wrapper.
+_import_mark = _os.open(__file__, _os.O_RDONLY) if _env_vars.RANK in _os.environ else None
 
 __all__ = [
     "ANY",

@@ -1,10 +1,9 @@
 """Reduce_scatter in place writes each rank's share over input that other ranks still need."""
 
-import pytest
-
 import tracemalloc
 
 import numpy as np
+import pytest
 from support.ranks import front
 from support.reference import assert_same, each_algorithm, noting, on_jobs
 

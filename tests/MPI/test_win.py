@@ -1,8 +1,7 @@
 """MPI.Win: misuse, large and dropped accesses, and windows that outlive their handles."""
 
-import pytest
-
 import numpy as np
+import pytest
 from support.mpi_objects import refused
 from support.ranks import on_ranks
 

@@ -1,11 +1,10 @@
 """The table of --stats."""
 
-import pytest
-
 import re
 import signal
 from pathlib import Path
 
+import pytest
 from support.profiles import calls, events, report_of, waited_for
 from support.short_jobs import JOIN
 

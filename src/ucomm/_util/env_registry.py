@@ -19,7 +19,7 @@ SETTINGS = _named(
 """Those in the table of docs/configuration.md."""
 
 INTERNAL = _named(
-    "COLLECTED IMPORTER LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT ROTATED_GPUS STORE_KEY WARNED"
+    "COLLECTED LAUNCHER_STORE MPIEXEC_PYTHON OWNER PARENT ROTATED_GPUS STORE_KEY WARNED"
 )
 """Those that ucomm's processes set for each other."""
 

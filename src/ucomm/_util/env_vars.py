@@ -14,9 +14,6 @@ APPNUM = "UCOMM_APPNUM"
 # Children inherit RANK_VARIABLES, so this one says which process they are meant for.
 OWNER = "UCOMM_OWNER"
 
-# The pid of the nearest process above that has imported ucomm, and so is no mere wrapper.
-IMPORTER = "UCOMM_IMPORTER"
-
 # The address of the launcher's own store, which rank 0 therefore need not start.
 LAUNCHER_STORE = "UCOMM_LAUNCHER_STORE"
 
@@ -86,12 +83,6 @@ FIRST_OUTCOME_KEY = "ucomm/0/outcome"
 def owner_value(store: str, rank: int, pid: int | str) -> str:
     """The value of OWNER that assigns a rank of the job at ``store`` to process ``pid``."""
     return f"{store}/{rank}/{pid}"
-
-
-def mark_as_importer() -> None:
-    """Tell the children of a process with a rank that it has imported ucomm."""
-    if RANK in os.environ:
-        os.environ[IMPORTER] = str(os.getpid())
 
 
 def launched_with() -> dict[str, str]:

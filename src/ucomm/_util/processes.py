@@ -80,10 +80,7 @@ def arguments(pid: int) -> list[str]:
 
 def executable(pid: int) -> str:
     """The path of the program that a process runs; empty if it is not seen."""
-    try:
-        return os.readlink(f"/proc/{pid}/exe")
-    except OSError:
-        return ""
+    return _link_target(f"/proc/{pid}/exe")
 
 
 def environment(pid: int) -> dict[str, str]:
@@ -95,6 +92,22 @@ def environment(pid: int) -> dict[str, str]:
 def memory_map(pid: int) -> bytes:
     """The list of what a process has mapped, with the files' paths; empty if it is not seen."""
     return _read(pid, "maps")
+
+
+def open_files(pid: int) -> list[str]:
+    """The paths of the files that a process has open; empty if it is not seen."""
+    try:
+        descriptors = os.listdir(f"/proc/{pid}/fd")
+    except OSError:
+        return []
+    return [_link_target(f"/proc/{pid}/fd/{descriptor}") for descriptor in descriptors]
+
+
+def _link_target(path: str) -> str:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return ""
 
 
 def descendants(root: int) -> list[int]:

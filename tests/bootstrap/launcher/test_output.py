@@ -1,11 +1,11 @@
 """How the launcher carries its ranks' input and output."""
 
-import pytest
-
 import os
 import random
 import subprocess
 import time
+
+import pytest
 
 
 @pytest.mark.lengthy

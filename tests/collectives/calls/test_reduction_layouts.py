@@ -1,10 +1,9 @@
 """Reductions match items by index, whatever the memory looks like, and write nothing but out."""
 
-import pytest
-
 import array
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.reference import (

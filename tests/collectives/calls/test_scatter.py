@@ -1,8 +1,7 @@
 """The scatter calls: each rank gets its item or its rows from the root."""
 
-import pytest
-
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.movement import (

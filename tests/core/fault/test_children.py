@@ -1,8 +1,8 @@
 """Ranks that fork, start programs and keep pools of workers."""
 
-import pytest
-
 import signal
+
+import pytest
 
 QUIET_FORKS = """
     import warnings

@@ -1,8 +1,8 @@
 """A rank that has used up its file descriptors by the time of its first contact."""
 
-import pytest
-
 import textwrap
+
+import pytest
 
 HOARDING = """
     import resource, ucomm

@@ -1,8 +1,8 @@
 """What needs a rank that has ended normally stays pending, until a wait that cannot end."""
 
-import pytest
-
 import textwrap
+
+import pytest
 
 PRELUDE = """
     import asyncio

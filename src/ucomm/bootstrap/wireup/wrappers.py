@@ -10,6 +10,7 @@ from ucomm._util.interpreter import is_python, program_name, split_command
 ENGINE = b"/ucomm/core/"
 """What the memory map of a process has once it uses ucomm."""
 
+_IMPORT_MARK = "/ucomm/__init__.py"  # which stays open in a rank that has imported it
 _TORCHRUN = ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 
@@ -51,8 +52,8 @@ def is_wrapper(pid: int) -> bool:
         return False
     if not is_python(program) and program != processes.executable(os.getpid()):
         return True
-    if may_run_as_copies() or processes.was_started_with(
-        os.getpid(), {env_vars.IMPORTER: str(pid)}
+    if may_run_as_copies() or any(
+        path.endswith(_IMPORT_MARK) for path in processes.open_files(pid)
     ):
         return False
     ours = split_command(sys.orig_argv[1:])[1]

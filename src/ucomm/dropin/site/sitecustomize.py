@@ -120,15 +120,16 @@ def _keep_mpi_variables_from_children() -> None:
 
 def _is_rank() -> bool:
     """Ask ucomm, if this Python has it, and leave no trace: pytest objects to an early import."""
-    loaded, importer = set(sys.modules), os.environ.get("UCOMM_IMPORTER", "")
+    loaded = set(sys.modules)
     try:
         from ucomm.bootstrap.wireup.wrappers import is_owner
     except ImportError:
         return os.environ.get("UCOMM_OWNER", "").endswith(f"/{os.getpid()}")
+    if "ucomm" not in loaded and (mark := sys.modules["ucomm"]._import_mark) is not None:
+        os.close(mark)
     for name in sys.modules.keys() - loaded:
         if name.partition(".")[0] == "ucomm":
             del sys.modules[name]
-    os.environ["UCOMM_IMPORTER"] = importer
     return is_owner()
 
 
