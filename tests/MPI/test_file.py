@@ -318,6 +318,8 @@ def test_one_ranks_mistake_raises_on_all_and_leaves_the_file_usable(comm, folder
         file.Write_ordered("text" if last else x)
     with failing(MPI, "NOT_SAME", "size"):
         file.Set_size(comm.rank)
+    with pytest.raises(ValueError, match="ambiguous"):
+        file.Set_atomicity(x if last else True)
     with failing(MPI, "NOT_SAME", "Sync"):
         file.Sync() if last else file.Read_all(x)
     with failing(MPI, "IO", "Read_all_begin has not"):

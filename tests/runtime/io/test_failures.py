@@ -213,6 +213,22 @@ def test_a_rank_that_gives_up_ends_the_call_on_the_other(comm, folder):
     assert not list(folder.glob("*file*"))
 
 
+@on_ranks(2, ["shm"])
+def test_an_interrupt_ends_the_call_on_the_other_rank_after_an_earlier_error(comm):
+    MPI, world = front(comm)
+    file = MPI.File.Open(world, os.devnull, MPI.MODE_WRONLY)
+    with pytest.raises(MPI.Exception, match="negative"):
+        file.Write_at_all(-1, b"x")
+    if comm.rank == 0:
+        again = MPI.BYTE.Create_contiguous(1 << 20).Create_resized(0, 0).Commit()
+        with interrupted():
+            file.Write_all([bytes(1 << 20), 1 << 30, again])
+    else:
+        with pytest.raises(ucomm.ClosedError):
+            file.Write_all(b"")
+    comm.barrier()
+
+
 @pytest.mark.slow
 def test_a_file_system_that_is_not_known_to_be_local(launch, tmp_path):
     """It stands in for a network's: nothing is mapped, and short runs are always gathered."""

@@ -155,7 +155,10 @@ class File(FileOps, ErrorHandling):
         """Say, on all ranks together, whether each access is to happen as a whole."""
         state, ranks = self._together("Set_atomicity")
         with ranks:
-            state.atomic = bool(_agree_on(ranks, "Set_atomicity", "flag", int(bool(flag))))
+            with ranks.alone("Set_atomicity"):
+                flag = bool(flag)
+            _agree_on(ranks, "Set_atomicity", "flag", flag)
+            state.atomic = flag
 
     @_reported
     def Get_atomicity(self) -> bool:
@@ -330,7 +333,7 @@ def _allocate(descriptor: int, size: int) -> None:
         os.posix_fallocate(descriptor, 0, size)
 
 
-def _agree_on(ranks: Ranks, call: str, what: str, number: int, shown: Any = None) -> int:
+def _agree_on(ranks: Ranks, call: str, what: str, number: int, shown: Any = None) -> None:
     """Wait for all ranks, which must have the same number; it may stand for ``shown``."""
     for rank, theirs in enumerate(ranks.agree(call, number)):
         if theirs != number:
@@ -338,7 +341,6 @@ def _agree_on(ranks: Ranks, call: str, what: str, number: int, shown: Any = None
             raise MismatchError(
                 f"{call}: rank {ranks.rank} passed {own!r} as {what}, but rank {rank} did not"
             )
-    return number
 
 
 def _committed(datatype: Datatype) -> TypeMap:

@@ -41,6 +41,7 @@ cdef class Ranks:
         self.votes = <Vote*><char*>self.storage
 
     def __enter__(self):
+        self.has_agreed_on_error = False
         return self
 
     def __exit__(self, kind, error, traceback):
@@ -78,7 +79,6 @@ cdef class Ranks:
         cdef Vote* own = self.votes + self.size
         cdef Exchange exchange
         cdef int rank
-        self.has_agreed_on_error = False
         own.step = step if error is None else 0
         memcpy(own.values, values, sizeof(own.values))
         if self.size == 1:
@@ -119,7 +119,7 @@ cdef class OwnWork:
         self.ranks, self.call, self.path = ranks, call, path
 
     def __enter__(self):
-        self.ranks.has_agreed_on_error = False
+        pass
 
     def __exit__(self, kind, error, traceback):
         if isinstance(error, OSError) and error.errno and self.path is not None:

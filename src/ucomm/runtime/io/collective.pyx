@@ -79,6 +79,7 @@ cdef int64_t transfer(
     cdef int step = WRITING if writes else READING
     cdef Summary own = summarize(view, offset, nbytes), whole
     failure = None
+    file.ranks.has_agreed_on_error = False  # this is `with ranks:`, without its method calls
     try:
         try:
             if offset + nbytes > view.ascending_bytes or is_better_alone(file, view, &own, writes):
