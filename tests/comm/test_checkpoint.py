@@ -3,6 +3,7 @@
 import array
 import io
 import os
+import struct
 
 import numpy as np
 import pytest
@@ -133,6 +134,36 @@ def test_links_permissions_and_long_names_are_kept(comm, folder):
     comm.save(os.fsencode(link), np.ones(1))
     assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o640
     assert np.load(target).tolist() == [1, 1]
+
+
+def test_the_same_people_may_use_the_new_file(job, tmp_path):
+    def access():
+        found, lists = path.stat(), [name for name in os.listxattr(path) if "acl" in name]
+        return found.st_uid, found.st_gid, found.st_mode, [os.getxattr(path, x) for x in lists]
+
+    def body(comm):
+        before = access()
+        comm.save(path, np.ones(1))
+        assert access() == before
+        comm.barrier()
+        if comm.rank == 0:
+            os.removexattr(path, "system.posix_acl_access")
+            os.setxattr(tmp_path, "system.posix_acl_default", acl)
+        comm.barrier()
+        comm.save(path, np.ones(1))
+        assert access() == (*before[:3], [])
+
+    # The owner and a named user may write and the group nothing, though the mode shows 660.
+    entries = (1, 6, -1), (2, 6, os.getuid()), (4, 0, -1), (16, 6, -1), (32, 0, -1)
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+    path = tmp_path / "shared.npy"
+    path.touch()
+    os.chown(path, *((1, 1) if os.getuid() == 0 else (-1, max(os.getgroups(), default=-1))))
+    try:
+        os.setxattr(path, "system.posix_acl_access", acl)
+    except OSError as error:
+        pytest.skip(f"the file system has no access control lists: {error}")
+    job(2, "shm").run(body)
 
 
 @on_ranks(2)

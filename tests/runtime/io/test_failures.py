@@ -129,6 +129,8 @@ def test_paths_that_lead_to_no_file(comm, folder):
             with pytest.raises(MPI.Exception) as caught:
                 MPI.File.Open(world, folder / name, amode)
             assert caught.value.Get_error_class() == mpi_class
+    with pytest.raises(IsADirectoryError, match="names a folder"):
+        comm.save(f"{folder}/missing/", np.ones(1))
     assert os.listdir(folder) == ["pipe"]
 
 

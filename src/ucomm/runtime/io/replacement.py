@@ -17,25 +17,27 @@ from ucomm.runtime.io.collective import SharedFile
 from ucomm.runtime.io.opening import open_shared, synchronize
 
 _LONGEST_NAME = 200  # bytes; file systems allow 255
+_ACL = "system.posix_acl_access"
 
 
 @contextmanager
 def replacing(ranks: Ranks, call: str, path: str) -> Iterator[SharedFile]:
     """Give all ranks a new file, which takes the place of ``path`` if the block ends normally."""
     with ranks.alone(call, path):
+        if os.path.basename(path) in ("", os.curdir):  # which realpath would drop
+            raise OSError(errno.EISDIR, "the path names a folder, not a file")
         target = os.path.realpath(path)  # so that a link stays one
         folder = _folder_for(target)
-        mode = _prepare(target, folder) if ranks.rank == 0 else None
+        old = _prepare(target, folder) if ranks.rank == 0 else None
     draft = file = None
     try:
         draft = os.path.join(folder, ranks.share(call, os.urandom(8).hex())[0])
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        file = open_shared(ranks, call, draft, flags, 0o666 if mode is None else 0o600, path)
+        file = open_shared(ranks, call, draft, flags, 0o666 if old is None else 0o600, path)
         yield file
         with ranks.alone(call, path):
-            if mode is not None:
-                with suppress(PermissionError):  # some file systems have no modes
-                    os.fchmod(file.raw.descriptor, mode)
+            if old is not None:
+                _copy_permissions(target, old, file.raw.descriptor)
             synchronize(file.raw.descriptor)
             file.raw.close()
         ranks.agree(call)
@@ -61,13 +63,13 @@ def _folder_for(target: str) -> str:
     return os.path.join(parent, f".{name}.partial")
 
 
-def _prepare(target: str, folder: str) -> int | None:
-    """Make an empty folder for the draft. Returns the old file's permissions, if there is one."""
-    mode = None
+def _prepare(target: str, folder: str) -> os.stat_result | None:
+    """Make an empty folder for the draft. Returns the old file's status, if there is one."""
+    old = None
     with suppress(FileNotFoundError):
-        mode = os.stat(target).st_mode
-        if not stat.S_ISREG(mode):
-            code = errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL
+        old = os.stat(target)
+        if not stat.S_ISREG(old.st_mode):
+            code = errno.EISDIR if stat.S_ISDIR(old.st_mode) else errno.EINVAL
             raise OSError(code, "only an ordinary file can be replaced")
         if not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
@@ -78,7 +80,21 @@ def _prepare(target: str, folder: str) -> int | None:
             for name in os.listdir(descriptor):
                 with suppress(OSError):  # as NFS keeps a file that is still open somewhere
                     os.unlink(name, dir_fd=descriptor)
-    return None if mode is None else stat.S_IMODE(mode)
+    return old
+
+
+def _copy_permissions(target: str, old: os.stat_result, descriptor: int) -> None:
+    """Let the same people use the new file, as far as this user and the file system can."""
+    with suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+    with suppress(OSError):
+        os.removexattr(descriptor, _ACL)  # the folder's default
+    with suppress(OSError):
+        os.setxattr(descriptor, _ACL, os.getxattr(target, _ACL))
+    with suppress(PermissionError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+    with suppress(OSError):
+        os.fchown(descriptor, old.st_uid, -1)
 
 
 def _rename(draft: str, target: str) -> None:
