@@ -94,6 +94,8 @@ def test_any_file_without_objects_loads(comm, folder):
     assert_same(cart.load(path), np.array(2.5))
     comm.save(path, np.zeros(1, []), indices=[2 - comm.rank])  # items of no bytes
     assert_bytes(comm.load(path, indices=[2, 0]), np.zeros(2, []))
+    given(comm, path, np.ndarray(3, "S0"))
+    assert_bytes(comm.load(path), np.ndarray(1, "S0"))
     wide = np.zeros(3, [(f"field{number}", "u1") for number in range(5000)])
     comm.save(path, wide[:1])  # whose header needs version 2.0
     assert_bytes(np.load(path, max_header_size=1 << 20), wide)
@@ -111,6 +113,20 @@ def test_uneven_parts_and_other_kinds_of_array(comm, folder):
     records["f1"] = 5
     comm.load(path, out=records[["f0", "f2"]])
     assert records.tolist() == [(1, 5, 1)] * 2
+    start = np.uint8(200 * comm.rank)  # in which the part's end would wrap around
+    comm.save(path, np.arange(400)[start:][:200], indices=np.s_[start:])
+    assert_same(np.load(path), np.arange(400))
+
+
+@on_ranks(2, ["shm"])
+def test_parts_may_differ_in_byte_order(comm, folder):
+    for dtype in np.dtype(">i4"), RECORD, np.dtype([("at", ">f8", (2,))]):
+        whole = np.arange(6).astype(dtype)
+        native = whole.astype(dtype.newbyteorder("="))
+        for other in range(2):
+            part = (whole if comm.rank == other else native)[comm.rank :: 2]
+            comm.save(folder / "mixed.npy", part, indices=np.arange(comm.rank, 6, 2))
+            assert_bytes(np.load(folder / "mixed.npy"), native)
 
 
 @pytest.mark.slow
@@ -176,6 +192,7 @@ def test_mistakes_raise_on_all_ranks_and_leave_the_old_file(comm, folder):
         (TypeError, "plain data", [x, x.astype(object)][rank], None),
         (TypeError, "MaskedArray", [x, np.ma.array(x)][rank], None),
         (TypeError, "cannot name the dtype", np.zeros(2, rational), None),
+        (TypeError, "cannot name the dtype", np.zeros(2, "i4,f4")[["f1", "f0"]], None),
         (ValueError, "too few axes", np.array(1), None),
         (ucomm.MismatchError, "float64.*float32", x.astype("df"[rank]), None),
         (ucomm.MismatchError, r"needs \(2, 3\)", x[:, rank:], None),
@@ -194,6 +211,7 @@ def test_mistakes_raise_on_all_ranks_and_leave_the_old_file(comm, folder):
         (IndexError, "has 4, but the array has 4 rows", [4 * rank], None),
         (ValueError, "must ascend", np.s_[:: 1 - 2 * rank], None),
         (TypeError, "integers", np.ones(4, bool), None),
+        (TypeError, "load: a slice in indices must be of integers", np.s_[: [2, 2.0][rank]], None),
         (ucomm.MismatchError, "dtype float64, but out int64", None, x.astype(int)),
         (ucomm.MismatchError, r"make up the shape \(3, 3\)", None, x[rank:]),
         (ucomm.MismatchError, r"but out \(2, 3\)", [0], x),

@@ -40,7 +40,12 @@ def save(team: Team, grid: Shape, path: Any, part: Any, indices: Any, timeout: A
         )
         with ranks.alone("save"):
             _require_alike("save", "path", [os.path.basename(each) for each in paths])
-            _require_alike("save", "dtype", dtypes, TypeMismatchError)
+            if any(each != dtype for each in dtypes):
+                natives = [each.newbyteorder("=") for each in dtypes]
+                _require_alike("save", "dtype", natives, TypeMismatchError)
+                if dtype != natives[0]:
+                    data = data_of(data.array.view(dtype).astype(natives[0]), "save: part")
+                    dtype = natives[0]
             _require_alike("save", "indices", ["an index" if each else None for each in claims])
             if placed:
                 shape, selection = _covered_shape(shapes, claims), placed
@@ -199,7 +204,8 @@ def _batches(
 
 
 def _empty_like_file(header: Header, shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.empty(shape, dtype, "F" if header.fortran_order else "C")
+    # np.empty would give strings of no bytes one each.
+    return np.ndarray(shape, dtype, order="F" if header.fortran_order else "C")
 
 
 def _nothing() -> Data:

@@ -5,6 +5,7 @@ A *selection* has an entry for each axis: an ascending range, or for the first o
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -141,8 +142,7 @@ def _entries(call: str, indices: Any, ndim: int) -> list[Any]:
         raise IndexError(f"{call}: indices has {len(entries)} entries, but the array {ndim} axes")
     for axis, entry in enumerate(entries):
         if isinstance(entry, slice):
-            if entry.step is not None and entry.step <= 0:
-                raise ValueError(f"{call}: a slice in indices must ascend, unlike {entry}")
+            entries[axis] = _checked_slice(call, entry)
             continue
         rows = entries[axis] = np.asarray(entry)
         if axis or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
@@ -153,6 +153,18 @@ def _entries(call: str, indices: Any, ndim: int) -> list[Any]:
         if not rows.size:
             entries[axis] = np.empty(0, np.int64)
     return entries + [slice(None)] * (ndim - len(entries))
+
+
+def _checked_slice(call: str, given: slice) -> slice:
+    """Return an ascending slice of Python's integers, whose sums cannot overflow as NumPy's do."""
+    bounds = given.start, given.stop, given.step
+    try:
+        checked = slice(*(None if each is None else operator.index(each) for each in bounds))
+    except TypeError:
+        raise TypeError(f"{call}: a slice in indices must be of integers, unlike {given}") from None
+    if checked.step is not None and checked.step <= 0:
+        raise ValueError(f"{call}: a slice in indices must ascend, unlike {given}")
+    return checked
 
 
 def _require_axes(call: str, what: str, shape: Shape, grid: Shape) -> None:

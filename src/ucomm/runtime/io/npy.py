@@ -35,12 +35,12 @@ def header_of(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
     NumPy has no public function for version 3.0, whose headers are UTF-8. So any other letters
     than ASCII's in field names are written as escapes, which every version understands.
     """
-    descr = npy_format.dtype_to_descr(dtype)
     named = None
-    with suppress(TypeError):
+    with suppress(TypeError, ValueError):  # the latter for fields that overlap or are out of order
+        descr = npy_format.dtype_to_descr(dtype)
         named = npy_format.descr_to_dtype(descr)
     if named is None or named != dtype:
-        raise TypeError(f"save: a .npy file cannot name the dtype {dtype}; view it as integers")
+        raise TypeError(f"save: a .npy file cannot name the dtype {dtype}; convert or view it")
     fields = {"descr": _Escaped(ascii(descr)), "fortran_order": False, "shape": shape}
     header = io.BytesIO()
     try:
