@@ -176,8 +176,19 @@ def test_a_program_may_end_with_an_access_under_way(launch, tmp_path):
         time.sleep(0.2 * rank)
         file.Set_view(rank, MPI.BYTE, MPI.BYTE.Create_resized(0, 2).Commit())
         file.Iwrite_all(bytes([rank]) * 500_000)
+        full = MPI.File.Open(MPI.COMM_SELF, "/dev/full", MPI.MODE_WRONLY)
+        full.Iwrite(bytes(1 << 20))
+        full.Iwrite(b"data")
+        if rank == 0:
+            try:
+                full.Close()
+            except MPI.Exception:
+                print("told")
     """
-    launch(2, code).succeed()
+    finished = launch(2, code).finish()
+    assert finished.out == "told\n"
+    warning = "never waited for has failed: [Errno 28] Iwrite: No space left on device"
+    assert finished.err.count(warning) == len(finished.err.splitlines()) == 2, finished.err
     assert (tmp_path / "file").read_bytes() == b"\0\1" * 500_000
 
 

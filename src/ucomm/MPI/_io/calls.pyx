@@ -16,6 +16,7 @@ from ucomm.runtime.io.data cimport Data
 from ucomm.runtime.io.pointer cimport SharedPointer
 from ucomm.runtime.io.view cimport View
 
+from ucomm._util.format import warn
 from ucomm.MPI._base import constants
 from ucomm.MPI._base.comm_state import CommState
 from ucomm.MPI._base.errors import as_int, failure
@@ -23,6 +24,7 @@ from ucomm.MPI._io.background import Background
 from ucomm.MPI._io.datareps import transfer_converted
 from ucomm.MPI._io.failures import report_for_file
 from ucomm.MPI._p2p.requests import Request, new_user_request
+from ucomm.runtime.finalize import at_finalize
 
 cdef enum:  # the kind of an access. Without OWN or SHARED, it has an explicit offset.
     READ = 0
@@ -38,6 +40,14 @@ cdef enum:
 
 cdef int RDONLY = constants.MODE_RDONLY, WRONLY = constants.MODE_WRONLY
 cdef int SEQUENTIAL = constants.MODE_SEQUENTIAL
+
+cdef dict unreported = {}  # the error of each nonblocking access that has not been waited for
+
+
+@at_finalize
+def _warn_of_unreported():
+    for error in list(unreported.values()):
+        warn(f"a nonblocking file call that was never waited for has failed: {error}")
 
 
 @cython.final
@@ -58,12 +68,17 @@ cdef class FileState:
     cdef public tuple described  # the view's etype, filetype and datarep
     cdef public object doomed  # the path that closing deletes; or None
     cdef object independents, collectives  # the queues of its nonblocking accesses
-    cdef readonly set unreported  # nonblocking accesses that have failed, and were not waited for
     cdef object comm  # for its requests
 
     def __cinit__(self, SharedFile file not None, SharedPointer shared_pointer not None, int amode):
         self.file, self.shared_pointer, self.amode = file, shared_pointer, amode
-        self.unreported = set()
+
+    def raise_unreported(self):
+        """Raise the first error of the nonblocking accesses that nobody has waited for."""
+        own = [each for each in list(unreported) if (<Access>each).state is self]
+        for error in [unreported.pop(each, None) for each in own]:
+            if error is not None:
+                raise error
 
     cpdef int drain(self, bint everything) except -1:
         """Wait for the nonblocking collectives, which come first, or for all accesses."""
@@ -249,26 +264,21 @@ cdef class Access:
                 state.drain(False)
             self.complete()
             if self.error is not None and not isinstance(self.error, Exception):
-                self.raise_error()  # such as KeyboardInterrupt
+                raise unreported.pop(self)  # such as KeyboardInterrupt
         return Request._over(request, self.handle)
 
     def complete(self):
         try:
             self.run()
         except BaseException as error:
-            self.error = error
-            self.state.unreported.add(self)
+            self.error = unreported[self] = error
         request, self.request, self.data = self.request, None, None
         request.fulfil()
-
-    def raise_error(self):
-        self.state.unreported.discard(self)
-        raise self.error
 
     def finish(self, Status status, deallocates):
         status.count = self.count
         if self.error is not None:
-            self.state.unreported.discard(self)
+            unreported.pop(self, None)
             self.error = report_for_file(self.handle, self.error)
             raise self.error
 

@@ -144,7 +144,7 @@ class File(FileOps, ErrorHandling):
         state, ranks = self._together("Sync")
         with ranks:
             with ranks.alone("Sync"):
-                opening.raise_unreported(state)
+                state.raise_unreported()
             with ranks.alone("Sync", state.file.raw.path):
                 if not state.amode & MODE_RDONLY:
                     synchronize(state.file.raw.descriptor)

@@ -61,7 +61,7 @@ def close_file(state: FileState, ranks: Ranks) -> None:
             with ranks.alone("Close", raw.path):
                 raw.close()
             with ranks.alone("Close"):
-                raise_unreported(state)
+                state.raise_unreported()
                 if state.split is not None:
                     raise failure(constants.ERR_IO, f"Close: {state.split[0]} was not called")
             ranks.agree("Close")
@@ -75,12 +75,6 @@ def close_file(state: FileState, ranks: Ranks) -> None:
             ranks.agree("Close")
     finally:
         state.shared_pointer.free()
-
-
-def raise_unreported(state: FileState) -> None:
-    """Raise the error of a nonblocking access that nobody has waited for."""
-    for access in list(state.unreported):
-        access.raise_error()
 
 
 def apply_hints(state: FileState, own: dict[str, str], first: dict[str, str]) -> None:
