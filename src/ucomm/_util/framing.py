@@ -24,7 +24,7 @@ def pack_frame(code: int, fields: Sequence[bytes] = ()) -> bytes:
 
 
 def frame_size(buffer: bytearray, max_bytes: int) -> int:
-    """The size of the first frame in ``buffer``, or of its length while that is incomplete."""
+    """How many bytes ``buffer`` must hold for its first frame; 4 until the length has arrived."""
     if len(buffer) < _LENGTH_BYTES:
         return _LENGTH_BYTES
     length = int.from_bytes(buffer[:_LENGTH_BYTES])

@@ -145,7 +145,7 @@ cdef object unpickled(BufferView* view, destination, bint keeps=False):
     ``keeps`` it.
     """
     cdef bint is_object = view.descriptor.form == AS_OBJECT
-    if view.descriptor.ndim != (not is_object) or view.mem_info != NULL or not (
+    if view.descriptor.ndim != (0 if is_object else 1) or view.mem_info != NULL or not (
             is_object or view.descriptor.dtype in (INT8, UINT8)):
         return copy_payload(view, destination) if keeps else take_payload(view, destination)
     cdef Arrival arrival = arrival_of(view)

@@ -527,5 +527,5 @@ cdef class WinOps(Handle):
         cdef WinState state = state_of(self, "Sync")
         state.inner.await_device()
         full_fence()
-        state.inner.memory.count_writes()
+        state.inner.memory.increment_versions()
         before_returning(state.inner.memory.worker)

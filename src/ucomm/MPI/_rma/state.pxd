@@ -8,7 +8,7 @@ from ucomm.runtime.rma.window cimport WindowState
 
 
 @cython.final
-cdef class WinState:
+cdef class WinState:  # MPI's part, around the `WindowState` that both APIs share
     cdef readonly WindowState inner
     cdef RmaState* rma  # the inner state's
     cdef readonly buffer memory

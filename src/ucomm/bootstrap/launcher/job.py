@@ -231,7 +231,7 @@ def _open_standard_files() -> None:
 
 
 def main() -> None:
-    """Run a job for another program: ``CALLER_PID REPORT_DESCRIPTOR SIZE GPUS COMMAND...``.
+    """Run a job for ``ucomm.spawn``: ``CALLER_PID REPORT_DESCRIPTOR SIZE GPUS COMMAND...``.
 
     GPUS is a comma-separated list, which may be empty. The job ends with the caller. The report
     is (exits, message), written with marshal.

@@ -1,5 +1,7 @@
-# The shared-memory protocol. Every rank has its part of a communicator's segment, which it alone
-# writes and all others read. The segment starts with a `Header`, then has each rank's `Segment`,
+# The protocol of collectives in shared memory. Its rings of slots are not those of messages.
+#
+# Every rank has its part of a communicator's segment, which it alone
+# writes and all others read. The segment starts with a `Header`, then has each rank's `RankPart`,
 # and then each rank's `Slots`, so small collectives need few page tables.
 #
 # For each collective a rank publishes an *inline slot*: its signature, with small data beside it.
@@ -52,7 +54,7 @@ cdef enum:
     # where source and target lie nearly alike in their pages.
     SLOT_SHIFT = 2048
     WAITS_PER_CLOCK_READ = 16
-    CENSUSES_PER_SECOND = 1000
+    CORE_CHECKS_PER_SECOND = 1000
 
 cdef enum:  # the rings
     INPUTS
@@ -74,12 +76,12 @@ cdef struct Header:
     int64_t sleepers[16]  # a bit for each rank, and padding
     int64_t cores[MAX_RANKS]  # where each rank last ran, if ranks outnumber cores
 
-cdef struct Segment:
+cdef struct RankPart:
     InlineSlot inline_slots[INLINE_SLOTS]
     Counter entered  # the sequence number of the last collective on a tree, which publishes late
     Counter finished  # the sequence number of the last collective
     Counter released  # the same, up to a batch behind, so that polling it slows nobody
-    Counter memory_types[2]
+    Counter memory_types[2]  # whether its data is on a device, for alternate calls
     Counter offered  # the sequence number of the last collective that it offered to run on its GPU
     Counter produced[RINGS]  # chunks, ever
     int64_t consumed[MAX_RANKS][RINGS]  # of each writer's chunks
@@ -101,8 +103,8 @@ cdef struct ShmTeam:  # this rank's private view of a team's segment
     CollQueue* queue
     SegmentName name
     Header* header
-    Segment* own
-    Segment* of  # by rank, as are the next three
+    RankPart* own
+    RankPart* of  # by rank, as are the next three
     Slots* slots
     PeerState* peers
     const void** sources
@@ -115,13 +117,13 @@ cdef struct ShmTeam:  # this rank's private view of a team's segment
     Readers short_readers[SHORT_SLOTS]
     CopyTuner copy_tuner
     unsigned waits
-    double next_census
+    double next_core_check
     int memory_type_turn
     int departures_seen
     bint has_departed_peer
 
 
-cdef inline InlineSlot* inline_of(Segment* segment, const Task* task) noexcept nogil:
+cdef inline InlineSlot* inline_of(RankPart* segment, const Task* task) noexcept nogil:
     return &segment.inline_slots[<size_t>task.signature.sequence % INLINE_SLOTS]
 
 
@@ -310,9 +312,9 @@ cdef inline void spread_out(ShmTeam* segments) noexcept nogil:
     cdef int here = 0
     cdef int rank
     segments.waits += 1
-    if segments.waits % WAITS_PER_CLOCK_READ or now() < segments.next_census:
+    if segments.waits % WAITS_PER_CLOCK_READ or now() < segments.next_core_check:
         return
-    segments.next_census = now() + 1.0 / <int>CENSUSES_PER_SECOND
+    segments.next_core_check = now() + 1.0 / <int>CORE_CHECKS_PER_SECOND
     for rank in range(segments.queue.size):
         cores[rank] = load_acquire(&segments.header.cores[rank])
         here += cores[rank] == core

@@ -10,7 +10,7 @@ from libc.string cimport memcpy
 
 from ucomm.collectives.base.queue cimport CollQueue, Task
 from ucomm.collectives.shm.protocol cimport (
-    SLOT_SHIFT, Header, PeerState, Segment, ShmTeam, Slots, inline_of)
+    SLOT_SHIFT, Header, PeerState, RankPart, ShmTeam, Slots, inline_of)
 from ucomm.core.sys.list cimport detach, insert_before
 from ucomm.core.sys.segments cimport (
     SegmentName, attach_segment, create_segment, detach_segment, withdraw_name)
@@ -26,7 +26,7 @@ cdef struct Offer:
 
 
 cdef size_t start_of_slots(int ranks) noexcept:
-    return (1 + (ranks * sizeof(Segment) + PAGE_BYTES - 1) // PAGE_BYTES) * PAGE_BYTES + SLOT_SHIFT
+    return (1 + (ranks * sizeof(RankPart) + PAGE_BYTES - 1) // PAGE_BYTES) * PAGE_BYTES + SLOT_SHIFT
 
 
 cdef void release(Mapping* mapping) noexcept nogil:
@@ -54,7 +54,7 @@ cdef bint adopt(CollQueue* queue, char* memory, SegmentName name) noexcept:
         return False
     segments.peers = <PeerState*>(segments + 1)
     segments.sources = <const void**>(segments.peers + queue.size)
-    segments.of = <Segment*>(memory + PAGE_BYTES)
+    segments.of = <RankPart*>(memory + PAGE_BYTES)
     segments.slots = <Slots*>(memory + start_of_slots(queue.size))
     segments.own = segments.of + queue.rank
     segments.header, segments.name, segments.queue = <Header*>memory, name, queue
@@ -102,6 +102,6 @@ cdef void withdraw_offer(CollQueue* queue) noexcept nogil:
 
 cdef bint has_reached(CollQueue* queue, int rank, const Task* task) noexcept nogil:
     """Whether the rank has shown any sign of being in this collective, or past it."""
-    cdef Segment* segment = (<ShmTeam*>queue.segments).of + rank
+    cdef RankPart* segment = (<ShmTeam*>queue.segments).of + rank
     return max(segment.finished.value, segment.entered.value,
                inline_of(segment, task).signature.sequence) >= task.signature.sequence

@@ -3,10 +3,10 @@ from libc.stdint cimport int64_t
 from ucomm.core.transport.engine cimport Engine, Sleeper
 
 
-cdef struct Wait:
-    const int64_t* watched  # the wait is over when this
-    int64_t seen  # differs from this
-    double until  # or the clock passes this
+cdef struct Wait:  # it ends when `watched[0] != seen`, or when the clock passes `until`
+    const int64_t* watched
+    int64_t seen
+    double until
     double idle_since  # 0 while things are happening
     bint background  # never spin for long, and give way to the application's threads
 

@@ -1,9 +1,9 @@
 # Moves the bulk of a large put or get within a host by a rendezvous, as for a message: so by a
 # single copy that both ends make, or through the ring if that is faster.
 #
-# The last bytes are left to an ordinary request, whose answer shows that the target's memory was
-# exposed to the end. If the rendezvous fails or is declined, such requests move everything, and
-# report any error. Callers hold the engine's lock.
+# The last bytes are left to one of the window's messages (``protocol``), whose answer shows that
+# the target's memory was exposed to the end. If the rendezvous fails or is declined, such messages
+# move everything, and report any error. Callers hold the engine's lock.
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc
@@ -20,14 +20,14 @@ from ucomm.core.transport.shm_rendezvous cimport (
 
 
 cdef enum:
-    BULK_BYTES = 262144  # the least of such an access
+    BULK_BYTES = 262144  # the smallest put or get that goes this way
     LAST_BYTES = 64
 
 cdef enum:  # an access's `bulk_state`
     BULK_UNTRIED
-    BULK_ASKED  # a get waits for the target's RTS
+    BULK_ASKED  # a get waits for the target's ready-to-send (RTS)
     BULK_MOVING
-    BULK_ENDED  # or it is to have none
+    BULK_ENDED  # it has finished, or the access takes no rendezvous
 
 
 cdef inline bint prepare_bulk(Bulk** place, Peer* peer, char* data, int64_t nbytes) noexcept nogil:

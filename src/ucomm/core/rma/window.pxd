@@ -25,13 +25,13 @@ cdef class WinMemory:
     cdef dict attachments  # by address
     cdef list tensors  # the attachments that have one
     cdef list kept
-    cdef bint is_served
+    cdef bint is_served  # peers reach it by messages, so the progress thread stays active
     cdef bint takes_rdma  # so its memory can be written without this rank seeing that
 
     cdef int open(self, bint direct) except -1
     cdef int attach(self, Buffer buffer, int64_t address, owner) except -1
     cdef int detach_at(self, int64_t address) except -1
-    cdef int count_writes(self) except -1
+    cdef int increment_versions(self) except -1
     cdef int close(self) except -1
 
 

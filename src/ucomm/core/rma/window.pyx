@@ -206,11 +206,11 @@ cdef class WinMemory:
             cancel_bulk_within(self.rma.targets[rank].served_bulk, &attachment.region.view)
         unlock_after_change(self.rma.engine)
         if attachment.tensor is not None:
-            self.count_writes()
+            self.increment_versions()
             self.tensors.remove(attachment)
         return 0
 
-    cdef int count_writes(self) except -1:
+    cdef int increment_versions(self) except -1:
         """Increment the version counters of the tensors that accesses may have written to."""
         cdef Attachment attachment
         cdef bint written
@@ -247,7 +247,7 @@ cdef class WinMemory:
             self.kept.pop()  # a registration goes before its memory
         self.attachments = {}
         Py_DECREF(self)
-        self.count_writes()
+        self.increment_versions()
         self.tensors = []
         return 0
 

@@ -5,4 +5,4 @@ cimport cython
 cdef class SharedMemory:
     cdef char* data
     cdef readonly Py_ssize_t nbytes
-    cdef readonly int identity
+    cdef readonly int identity  # its shmid

@@ -29,7 +29,7 @@ cdef struct InboxHeader:
     int64_t ring_count
     int64_t ring_bytes
     char padding[96]
-    int64_t sleep_number  # which sleep of the reader nobody has ended yet; or 0
+    int64_t sleep_number  # of the reader's latest sleep; 0 once a writer has woken it
 
 cdef struct InboxAddress:  # what a writer needs in order to attach the segment
     SegmentName segment
@@ -70,7 +70,7 @@ cdef inline char* ring_at(InboxHeader* header, int64_t slot) noexcept nogil:
 
 cdef inline InboxHeader* attach_inboxes(
         const InboxAddress* address, int32_t writer, int64_t* slot) noexcept nogil:
-    """Attach a peer's segment, and find a writer's slot there. NULL if either fails."""
+    """Attach a peer's segment, and find the index (*slot*) of a writer's ring; or NULL."""
     cdef InboxHeader* header = <InboxHeader*>attach_segment(&address.segment)
     cdef int64_t index
     if header != NULL and header.cookie == address.cookie:
@@ -104,7 +104,7 @@ cdef inline bint wake(int own_socket, uint64_t name) noexcept nogil:
     return not failed
 
 
-cdef inline void ring_doorbell(InboxHeader* header, int64_t slot, int own_socket) noexcept nogil:
+cdef inline void set_doorbell(InboxHeader* header, int64_t slot, int own_socket) noexcept nogil:
     """Tell a reader that a ring has a message, and wake it if it sleeps."""
     set_bits(&doorbell_of(header)[slot >> 6], <int64_t>(<uint64_t>1 << (slot & 63)))
     full_fence()

@@ -22,7 +22,7 @@ from ucomm.core.sys.system cimport (
 from ucomm.core.transport.engine cimport (
     MAX_HANDLERS, NO_MEMORY, PEER_FAILED, PENDING, Engine, Peer, Transfer, signal_event)
 from ucomm.core.transport.inbox_segment cimport (
-    InboxAddress, InboxHeader, attach_inboxes, doorbell_of, doorbell_words, ring_at, ring_doorbell,
+    InboxAddress, InboxHeader, attach_inboxes, doorbell_of, doorbell_words, ring_at, set_doorbell,
     ring_offset, wake, write_wake_address, writers_of)
 from ucomm.core.transport.peer_state cimport count_finished, finish_post, mark_broken, reject
 from ucomm.core.transport.protocol cimport MESSAGE_PART
@@ -280,7 +280,7 @@ cdef bint write_message(
     publish(&shm.rings, &record)
     full_fence()  # see ``inbox_segment``
     if not load_acquire(&shm.rings.outbox.control.is_polled):
-        ring_doorbell(shm.peers_segment, shm.peers_slot, shm.peer.engine.shm.wake_socket)
+        set_doorbell(shm.peers_segment, shm.peers_slot, shm.peer.engine.shm.wake_socket)
     return True
 
 

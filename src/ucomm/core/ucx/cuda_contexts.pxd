@@ -1,3 +1,5 @@
+# Hides this thread's CUDA contexts from UCX while it maps host memory; see the header.
+
 cdef extern from "ucx/cuda_contexts.h" nogil:
     ctypedef struct HiddenContexts:
         pass

@@ -88,7 +88,7 @@ cpdef int flush(WindowState state, str call, int rank, double deadline) except -
     condition.serial = rma.serials
     unlock(rma.engine)
     await_condition(condition, deadline)
-    state.memory.count_writes()
+    state.memory.increment_versions()
     for rank in range(max(rank, 0), rma.size if rank < 0 else rank + 1):
         outcome, rma.targets[rank].failure = rma.targets[rank].failure, PENDING
         if outcome != PENDING:
@@ -209,7 +209,7 @@ cdef int acquire(WindowState state, int rank, int mode, double deadline) except 
         target.locking = False
     full_fence()
     target.lock_mode = mode
-    return state.memory.count_writes()
+    return state.memory.increment_versions()
 
 
 cdef int release_without_waiting(WindowState state, int rank, double deadline) except -1:
@@ -309,7 +309,7 @@ cpdef int fence(WindowState state, bint last, double deadline) except -1:
     state.rma.fenced = not last
     state.start_barrier(FENCE).run(deadline)
     full_fence()
-    return state.memory.count_writes()
+    return state.memory.increment_versions()
 
 
 cdef list ranks_argument(WindowState state, ranks, str call):
@@ -376,7 +376,7 @@ cpdef int wait(WindowState state, timeout) except -1:
     wait_all(state.completions, timeout)
     state.completions = None
     full_fence()
-    return state.memory.count_writes()
+    return state.memory.increment_versions()
 
 
 cpdef int end_accesses(WindowState state, double deadline) except -1:
