@@ -260,6 +260,12 @@ def test_a_forgotten_pready_and_a_missing_match_are_deadlocks(native):
     receive.Start()
     with pytest.raises(ucomm.DeadlockError, match="with tag 3, yet to be matched"):
         receive.Wait()
+    comm.Barrier()
+    send = comm.Psend_init(np.full(4, 2.0), 1, 1 - comm.rank, 3)
+    send.Start()
+    send.Pready(0)
+    MPI.Request.Waitall([send, receive])
+    assert y.tolist() == [2.0] * 4
 
 
 @pytest.mark.lengthy

@@ -234,3 +234,22 @@ def test_a_forked_child_lets_go_of_the_sockets_and_the_parent_carries_on(python)
                 print(store.get("k", timeout=0))
     """).finish()
     assert "belongs to the parent" in done.out, done.err
+
+
+@pytest.mark.lengthy
+def test_a_wait_ends_for_a_signal_that_another_thread_has_taken(python):
+    code = """
+        import signal, threading, time
+        from ucomm.bootstrap import Store
+        def interrupt():
+            time.sleep(0.2)
+            signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with Store.serve() as store:
+            threading.Thread(target=interrupt).start()
+            try:
+                store.get("never set", timeout=None)
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    assert python(code).succeed() == "interrupted\n"

@@ -18,6 +18,8 @@ _ATTEMPT_SECONDS = 5.0  # per address, so that a dead one does not hide the othe
 _REPLY_SECONDS = 1.0  # a live store gets this long to answer, however short the timeout
 # An address that drops packets must not delay the next by much, but a busy store gets its time.
 _PROBE_SECONDS = (2.0, 30.0)
+# A signal that comes just before a wait, or to another thread, is handled only when that ends.
+_SIGNAL_SECONDS = 1.0
 _UNUSABLE = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.EPERM, errno.EINVAL)
 _CANCEL = pack_frame(protocol.CANCEL)
 
@@ -117,7 +119,15 @@ class Connection:
         self._socket_until(deadline).sendall(data, socket.MSG_NOSIGNAL)
 
     def _receive(self, deadline: float | None, most: int = 1 << 16) -> None:
-        data = self._socket_until(deadline).recv(most)
+        data = None
+        while data is None:
+            until = time.monotonic() + _SIGNAL_SECONDS
+            is_last = deadline is not None and deadline <= until
+            try:
+                data = self._socket_until(deadline if is_last else until).recv(most)
+            except builtins.TimeoutError as error:
+                if is_last or error.errno is not None:  # which is the kernel's: the host is lost
+                    raise
         if not data:
             raise ConnectionResetError(errno.ECONNRESET, "the store closed the connection")
         self._received += data
