@@ -199,7 +199,11 @@ def test_a_missing_rank_is_named_and_joining_can_be_tried_again(store):
 
 
 def test_an_interrupted_rank_can_come_again(python, store):
-    code = "import sys, ucomm; ucomm.init(store=sys.argv[1], rank=1, size=2, token=sys.argv[2])"
+    code = """
+        import signal, sys, ucomm
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+        ucomm.init(store=sys.argv[1], rank=1, size=2, token=sys.argv[2])
+    """
     process = python(code, store.address, store.token)
     store.get("ucomm/0/present", timeout=30)
     os.kill(process.pid, signal.SIGINT)
