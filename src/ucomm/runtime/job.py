@@ -45,7 +45,7 @@ class Job:
         self.identity = job_map.job, rank
         self.size = len(job_map.hosts)
         self.timeouts = timeouts
-        self.has_rings = job_map.domains[job_map.hosts[rank]] is not None
+        self.has_rings = job_map.has_rings(rank)
         self._monitor = None if rendezvous is None else rendezvous.monitor
         self.contexts = ContextIds(rank)
         self.store = None if rendezvous is None else rendezvous.store

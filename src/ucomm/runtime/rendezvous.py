@@ -43,6 +43,10 @@ class JobMap(NamedTuple):
     distant_ip: str = ""
     """The address of some rank that reaches the store over a network, if any does."""
 
+    def has_rings(self, rank: int) -> bool:
+        """Whether a rank's host has shared memory for messages."""
+        return self.domains[self.hosts[rank]] is not None
+
     def ring_peers(self, rank: int) -> list[int]:
         """Return the other ranks that one can reach through shared memory."""
         domain = self.domains[self.hosts[rank]]

@@ -15,7 +15,7 @@ def choose(
     store: Store | None, job_map: JobMap, rank: int, failure_seconds: float
 ) -> tuple[str, dict[str, str]]:
     """Return the rank's IP address, which is empty if it uses no network, and its UCX settings."""
-    has_rings = job_map.domains[job_map.hosts[rank]] is not None
+    has_rings = job_map.has_rings(rank)
     if not has_rings:
         _report_shortage(job_map, rank)
     ip, distant_ip = _network_ends(store, job_map)
